@@ -1,0 +1,68 @@
+"""Fast training data for computer vision, with every label kept on its object.
+
+The names below are the public surface. Each loads on first use, so importing this is instant.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from visionmill._version import __version__ as __version__
+
+if _TYPE_CHECKING:
+    from visionmill import ops as ops
+    from visionmill._augment.plan import Plan as Plan
+    from visionmill._augment.recipe import Recipe as Recipe
+    from visionmill._formats.dataset import Dataset as Dataset
+    from visionmill._formats.dataset import open as open
+    from visionmill._jobs.augment.job import augment as augment
+    from visionmill._jobs.demoing import demo as demo
+    from visionmill._jobs.doctoring import doctor as doctor
+    from visionmill._jobs.inspecting import inspect as inspect
+    from visionmill._jobs.listing import recipes as recipes
+    from visionmill._jobs.previewing import preview as preview
+    from visionmill._model.instances import Instances as Instances
+    from visionmill._model.sample import Sample as Sample
+    from visionmill._model.sample import View as View
+    from visionmill._model.shapes import Mask as Mask
+    from visionmill._model.shapes import Polygon as Polygon
+    from visionmill._runtime.errors import InputError as InputError
+    from visionmill._runtime.errors import OutputError as OutputError
+    from visionmill._runtime.errors import Problem as Problem
+    from visionmill._runtime.errors import RecipeError as RecipeError
+    from visionmill._runtime.errors import UsageError as UsageError
+    from visionmill._runtime.errors import VisionmillError as VisionmillError
+    from visionmill._runtime.errors import VisionmillWarning as VisionmillWarning
+
+_HOMES = {
+    name: module
+    for module, names in {
+        "_augment.plan": "Plan",
+        "_augment.recipe": "Recipe",
+        "_formats.dataset": "Dataset open",
+        "_jobs.augment.job": "augment",
+        "_jobs.demoing": "demo",
+        "_jobs.doctoring": "doctor",
+        "_jobs.inspecting": "inspect",
+        "_jobs.listing": "recipes",
+        "_jobs.previewing": "preview",
+        "_model.instances": "Instances",
+        "_model.sample": "Sample View",
+        "_model.shapes": "Mask Polygon",
+        "_runtime.errors": "InputError OutputError Problem RecipeError UsageError VisionmillError "
+        "VisionmillWarning",
+    }.items()
+    for name in names.split()
+}
+
+if not _TYPE_CHECKING:  # a type checker would take any misspelt name for one of these
+
+    def __getattr__(name: str) -> object:
+        if name == "ops":
+            return _import_module("visionmill.ops")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'visionmill' has no attribute '{name}'")
+        value = globals()[name] = getattr(_import_module(f"visionmill.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted(["__version__", "ops", *_HOMES])

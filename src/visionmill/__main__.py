@@ -1,0 +1,3 @@
+from visionmill._cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Other libraries' calls and files, served by our engine."""

@@ -1,0 +1,1 @@
+"""Ops, recipes, plans and the backends that apply them."""

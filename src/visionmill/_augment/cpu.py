@@ -1,0 +1,157 @@
+"""The CPU backend: a track's pixels, with as few passes as its steps allow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from visionmill._augment.filters import apply_filters
+from visionmill._augment.layers import stencil
+from visionmill._augment.op import PixelOp
+from visionmill._augment.painting import fill_values, paint
+from visionmill._augment.sources import Sources
+from visionmill._augment.steps import Erase, Filter, Overlay, Step, Track, moves_of
+from visionmill._geometry import matrices, rings
+from visionmill._geometry.chain import Chain
+from visionmill._geometry.moves import Fill, Warp
+from visionmill._geometry.resample import resample
+from visionmill._runtime.arrays import Array, as_pixels, white
+from visionmill._runtime.errors import RecipeError
+from visionmill._runtime.randomness import array_generator
+
+
+def render(track: Track, sources: Sources, view: str) -> Array:
+    """The output's pixels. They are the source's own, read-only, if no step touched them."""
+    start = last_stage_start(track.steps)
+    if start:
+        earlier = track.until(start)
+        image = render(earlier, sources, view)
+        chain = Chain(earlier.chain.size, moves_of(track.steps[start:]))
+    else:
+        image, chain = sources.view(track, view).image, track.chain
+    if chain.moves:
+        image = resample(image, chain)
+    padding = _padding(track)
+    pixel_steps = []
+    for at, step in enumerate(track.steps[start:], start):
+        if isinstance(step, Overlay):
+            # Blends and regions also mix in what lies on the padding.
+            if step.weight is not None:
+                image = _padded(image, _padding(track.until(at).then(moves_of(track.steps[at:]))))
+            image = _lay_over(_writable(image), track, at, sources, view)
+        elif isinstance(step, (Filter, Erase)):
+            pixel_steps.append(step)
+    return _finish(image, pixel_steps, padding)
+
+
+def last_stage_start(steps: Sequence[Step]) -> int:
+    """Where the last stretch begins that needs only one resample.
+
+    Moves fuse across pointwise ops. A blur or noise must be finished before the next move, and any
+    pixel op before another source is laid over it.
+    """
+    later_move = later_overlay = False
+    for at in reversed(range(len(steps))):
+        step = steps[at]
+        if isinstance(step, Overlay):
+            later_overlay = True
+        elif not isinstance(step, (Filter, Erase)):
+            later_move = True
+        elif later_overlay or (later_move and not _is_pointwise(step)):
+            return at + 1
+    return 0
+
+
+def _is_pointwise(step: Filter | Erase) -> bool:
+    return isinstance(step, Filter) and PixelOp.named(step.op).pointwise
+
+
+def _finish(image: Array, steps: list[Filter | Erase], padding: list[tuple[Array, Fill]]) -> Array:
+    """Run the pixel steps. Padding keeps its fill, and shows it to every op that looks around."""
+    run: list[Filter] = []
+    for step in steps:
+        final = isinstance(step, Filter) and PixelOp.named(step.op).final
+        if isinstance(step, Erase):
+            image, run = _erase(_writable(apply_filters(image, run)), step), []
+            continue
+        if padding and (final or not _is_pointwise(step)):
+            image, run = _padded(apply_filters(image, run), padding), []
+        run.append(step)
+        if final:
+            padding = []
+    return _padded(apply_filters(image, run), padding)
+
+
+def _padded(image: Array, padding: list[tuple[Array, Fill]]) -> Array:
+    for where, fill in padding:
+        image = paint(_writable(image), where, fill)
+    return image
+
+
+def _padding(track: Track) -> list[tuple[Array, Fill]]:
+    """The pixels that no source covers, by fill, in the order to paint them."""
+    chain = track.chain
+    padding = [
+        (rings.rasterise([p.ring], chain.size, outside=True), p.fill) for p in chain.paddings
+    ]
+    for at, step in enumerate(track.steps if padding else ()):
+        if isinstance(step, Overlay):
+            covered = _covered_by(track, at)
+            padding = [(cv2.subtract(where, covered), fill) for where, fill in padding]
+    return padding
+
+
+def _covered_by(track: Track, at: int) -> Array:
+    """255 on the output pixels that the overlay at this step gives."""
+    overlay, later = track.steps[at], moves_of(track.steps[at:])
+    assert isinstance(overlay, Overlay)
+    if overlay.region is not None:
+        return stencil(overlay.region, overlay.track.chain.size, later)
+    above = overlay.track.then(later)
+    covered = rings.rasterise([above.chain.footprint], above.chain.size)
+    for inner, step in enumerate(above.steps):
+        if isinstance(step, Overlay):
+            covered |= _covered_by(above, inner)
+    return covered
+
+
+def _lay_over(image: Array, track: Track, at: int, sources: Sources, view: str) -> Array:
+    overlay = track.steps[at]
+    assert isinstance(overlay, Overlay)
+    above = overlay.track.then(moves_of(track.steps[at:]))
+    partner = sources.view(above, view).image
+    if (partner.dtype, partner.shape[2]) != (image.dtype, image.shape[2]):
+        raise RecipeError(f"'{track.key}' and '{above.key}' differ in type or bands; cannot mix")
+    if overlay.weight is not None:
+        pixels, weight = render(above, sources, view), overlay.weight
+        flat = [each.reshape(len(each), -1) for each in (image, pixels)]
+        return np.reshape(cv2.addWeighted(flat[0], 1 - weight, flat[1], weight, 0), image.shape)
+    where = _covered_by(track, at)
+    x, y, width, height = cv2.boundingRect(where)
+    if width:
+        # Only the part that shows is warped, straight from its source.
+        crop = Warp(matrices.translation(-x, -y), (width, height))
+        pixels = render(above.then([crop]), sources, view)
+        below, where = image[y : y + height, x : x + width], where[y : y + height, x : x + width]
+        if image.shape[2] <= 4:
+            cv2.copyTo(pixels, where, below)
+        else:
+            np.copyto(below, pixels, where=where[:, :, None] > 0)
+    return image
+
+
+def _erase(image: Array, step: Erase) -> Array:
+    noise = array_generator(step.seed) if step.fill is None else None
+    for left, top, right, bottom in step.windows:
+        hole = image[top:bottom, left:right]
+        if noise is not None:
+            hole[:] = as_pixels(noise.random(hole.shape, np.float32) * white(image), image)
+        elif step.fill is not None:
+            hole[:] = np.tile(fill_values(step.fill, image), (hole.shape[1], 1))
+    return image
+
+
+def _writable(image: Array) -> Array:
+    return image if image.flags.writeable else image.copy()

@@ -1,0 +1,109 @@
+"""A track while a recipe's ops draw it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from visionmill._augment.layers import instances_of, layers_of
+from visionmill._augment.sources import Sources, view_named
+from visionmill._augment.steps import Erase, Filter, Overlay, Step, Track
+from visionmill._geometry.labels import KEEP_ALL
+from visionmill._model.instances import Instances, concatenate
+from visionmill._runtime.arrays import SIZE_LIMIT, within_size_limit
+from visionmill._runtime.errors import InputError, RecipeError
+from visionmill._runtime.randomness import KeyedRandom, derive_key
+
+if TYPE_CHECKING:
+    from visionmill._augment.op import Op
+
+MAX_SOURCES = 256
+_PARTNER_TRIES = 100
+
+
+@dataclass
+class Occasion:
+    """What a view's draft shares with the drafts of its partners."""
+
+    sources: Sources
+    view: str
+    epoch: int
+    source_count: int = 1
+
+
+class Draft:
+    def __init__(self, occasion: Occasion, key: bytes, partner: int | None = None) -> None:
+        self._occasion = occasion
+        self._key = key
+        self._partner = partner
+        sources = occasion.sources
+        self.sample = sources.sample if partner is None else sources.partner(partner)
+        self.size = self._source_size = view_named(self.sample, occasion.view).size
+        self._steps: list[Step] = []
+        self._earlier_ops: Sequence[Op] = ()
+        self._per_view = False
+
+    @property
+    def track(self) -> Track:
+        return Track(self.sample.key, self._source_size, tuple(self._steps), self._partner)
+
+    def run_recipe(self, ops: Sequence[Op]) -> Draft:
+        seen: dict[str, int] = {}
+        for at, op in enumerate(ops):
+            self._earlier_ops = ops[:at]
+            # Keyed by name, not position, so that adding an op leaves the others' draws alone.
+            seen[op.name] = seen.get(op.name, 0) + 1
+            self.run(op, derive_key(self._key, op.name, seen[op.name]))
+        return self
+
+    def is_active(self, op: Op) -> bool:
+        return op.p > 0 and (op.until_epoch is None or self._occasion.epoch < op.until_epoch)
+
+    def run(self, op: Op, key: bytes, *, toss: bool = True) -> None:
+        if not self.is_active(op):
+            return
+        random = KeyedRandom(derive_key(key, self._occasion.view) if op.per_view else key)
+        # Always drawn, so that a change of `p` leaves the op's other draws alone.
+        if random.random() < op.p or not toss:
+            outer, self._per_view = self._per_view, self._per_view or op.per_view
+            op.draw(self, random)
+            self._per_view = outer
+
+    def add(self, step: Step) -> None:
+        if not isinstance(step, (Filter, Erase, Overlay)):
+            if not within_size_limit(step.size):
+                raise RecipeError(f"'{self.sample.key}' would become {step.size}; {SIZE_LIMIT}")
+            self.size = step.size
+        self._steps.append(step)
+
+    def instances(self) -> Instances:
+        """The objects as they stand now: of every view that shares this draw."""
+        sources, own = self._occasion.sources, self._occasion.view
+        names = [own] if self._per_view else self.sample.views
+        layers = layers_of(self.track)
+        return concatenate(
+            [
+                instances_of(layers, sources, name, KEEP_ALL)
+                for name in names
+                if self.sample.views[name].size == self._source_size
+            ]
+        )
+
+    def draw_partner(self, random: KeyedRandom) -> Draft:
+        """Another sample, taken through the earlier ops of the recipe with draws of its own."""
+        occasion = self._occasion
+        occasion.source_count += 1
+        if occasion.source_count > MAX_SOURCES:
+            raise RecipeError(f"the recipe mixes more than {MAX_SOURCES} samples into one")
+        count = len(occasion.sources.partners)
+        for tries_left in reversed(range(_PARTNER_TRIES)):
+            key = derive_key(random.key, random.new_seed())
+            try:
+                partner = Draft(occasion, key, int(random.random() * count))
+                break
+            except InputError:  # a broken sample is reported in its own turn
+                if not tries_left:
+                    raise
+        partner._per_view = self._per_view
+        return partner.run_recipe(self._earlier_ops)

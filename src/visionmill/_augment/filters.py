@@ -1,0 +1,89 @@
+"""Running pixel ops in a row, folded into fewer passes where the result is the same."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from visionmill._augment.op import PixelOp
+from visionmill._augment.steps import Filter
+from visionmill._runtime.arrays import Array, by_bands, white
+from visionmill._runtime.errors import RecipeError
+
+LEVELS = np.arange(256, dtype=np.uint8)
+
+
+def apply_filters(image: Array, steps: Sequence[Filter]) -> Array:
+    at = 0
+    while at < len(steps):
+        rest = steps[at:]
+        if image.dtype == np.uint8 and (count := _tabular_count(rest)) > 1:
+            table = np.repeat(LEVELS[None, :, None], image.shape[2], axis=2)
+            for step in rest[:count]:
+                table = _apply(table, step)
+            image = look_up(image, table)
+        else:
+            matrix, count = fold_matrices(rest) if len(rest) > 1 else (None, 1)
+            if matrix is not None and count > 1 and image.shape[2] == 3:
+                image = transform_colours(image, matrix)
+            else:
+                image, count = _apply(image, rest[0]), 1
+        at += count
+    return image
+
+
+def fold_matrices(steps: Sequence[Filter]) -> tuple[Array | None, int]:
+    """The leading steps that are one colour matrix together, and how many they are.
+
+    Folding stops after a step that can leave the range, because its clipping is part of its
+    meaning.
+    """
+    folded, count = None, 0
+    for step in steps:
+        matrix = PixelOp.named(step.op).colour_matrix(step.values)
+        if matrix is None:
+            break
+        folded = matrix if folded is None else matrix @ np.vstack([folded, (0, 0, 0, 1)])
+        count += 1
+        if count < len(steps) and (folded.min() < 0 or folded.sum(axis=1).max() > 1 + 1e-9):
+            break
+    return folded, count
+
+
+def transform_colours(image: Array, matrix: Array) -> Array:
+    result: Array = cv2.transform(image, matrix * (1, 1, 1, white(image)))
+    return clip_float(result)
+
+
+def clip_float(image: Array) -> Array:
+    """OpenCV saturates whole-number types by itself; float32 is clipped here, in place."""
+    return np.clip(image, 0, 1, out=image) if image.dtype == np.float32 else image
+
+
+def look_up(image: Array, table: Array) -> Array:
+    """uint8 through a table of 256 values, or of `1 x 256 x C` for a table per band."""
+    if table.ndim == 3 and (table == table[:, :, :1]).all():
+        table = table[0, :, 0]
+    if table.ndim == 1:
+        return np.reshape(cv2.LUT(image.reshape(len(image), -1), table), image.shape)
+    if image.shape[2] in (3, 4):
+        return by_bands(lambda bands: cv2.LUT(bands, table), image)
+    return np.asarray(table[0][image, np.arange(image.shape[2])])
+
+
+def _tabular_count(steps: Sequence[Filter]) -> int:
+    return next((at for at, s in enumerate(steps) if not PixelOp.named(s.op).tabular), len(steps))
+
+
+def _apply(image: Array, step: Filter) -> Array:
+    op = PixelOp.named(step.op)
+    result = op.apply(image, **step.values)
+    is_array = isinstance(result, np.ndarray)
+    if is_array and result.ndim == 2:
+        result = result[:, :, None]
+    if not is_array or result.shape != image.shape or not (op.final or result.dtype == image.dtype):
+        got = f"{result.dtype} of shape {result.shape}" if is_array else type(result).__name__
+        raise RecipeError(f"{op.name} must return {image.dtype} of shape {image.shape}, not {got}")
+    return np.ascontiguousarray(result)

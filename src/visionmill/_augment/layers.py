@@ -1,0 +1,158 @@
+"""A track as one layer per source. Labels move by these, whatever backend does the pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from visionmill._augment.sources import Sources
+from visionmill._augment.steps import Erase, Filter, Overlay, Region, Track
+from visionmill._geometry import rings
+from visionmill._geometry.chain import Chain
+from visionmill._geometry.labels import Covers, LabelRules, move_instances
+from visionmill._geometry.moves import Move
+from visionmill._geometry.resample import resample_map
+from visionmill._model.instances import Instances, concatenate
+from visionmill._model.sample import Sample
+from visionmill._runtime.arrays import Array, Size
+
+
+class Cover(NamedTuple):
+    """A region, in the frame that a layer has after `depth` moves."""
+
+    kind: Literal["within", "pasted_over", "blanked"]
+    region: Region
+    depth: int
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One source's part in a plan: its `key`, its `weight` in a blend, and where it goes."""
+
+    _track: Track
+    _chain: Chain
+    _covers: tuple[Cover, ...] = ()
+    weight: float = 1.0
+    _leads: bool = True  # false on the fainter side of a blend
+
+    @property
+    def key(self) -> str:
+        return self._track.key
+
+    @property
+    def matrix(self) -> Array | None:
+        """3 x 3, from the source to the output; None if a distortion bends straight lines."""
+        matrix = self._chain.matrix
+        return None if matrix is None else np.array(matrix).reshape(3, 3)
+
+    @property
+    def support(self) -> Array:
+        """`K x 2`: the outline of the part of the source that reaches the output."""
+        return np.array(self._chain.support).reshape(-1, 2)
+
+    def __repr__(self) -> str:
+        return f"Layer(key={self.key!r}, weight={self.weight:g})"
+
+
+def layers_of(track: Track) -> list[Layer]:
+    if not any(isinstance(step, (Erase, Overlay)) for step in track.steps):
+        return [Layer(track, track.chain)]
+    layers = [Layer(track, Chain(track.source_size, ()))]
+    for step in track.steps:
+        if isinstance(step, Erase):
+            for window in step.windows:
+                layers = _covered(layers, "blanked", (tuple(rings.rectangle(*window)),))
+        elif isinstance(step, Overlay):
+            above = layers_of(step.track)
+            if step.region is not None:
+                layers = _covered(layers, "pasted_over", step.region)
+                above = _covered(above, "within", step.region)
+            if step.weight is not None:
+                layers = _weighted(layers, 1 - step.weight, step.weight <= 0.5)
+                above = _weighted(above, step.weight, step.weight > 0.5)
+            layers = layers + above
+        elif not isinstance(step, Filter):
+            layers = [
+                replace(each, _chain=Chain(each._chain.source_size, (*each._chain.moves, step)))
+                for each in layers
+            ]
+    return layers
+
+
+def instances_of(
+    layers: Sequence[Layer], sources: Sources, view: str, rules: LabelRules
+) -> Instances:
+    tables = []
+    for number, layer in enumerate(layers):
+        table, chain = sources.view(layer._track, view).instances, layer._chain
+        if chain.moves or layer._covers:
+            table = move_instances(table, chain, rules, _in_the_source(layer))
+        if number and (ids := table.track_ids) is not None:
+            first = sum(_track_id_count(sources.sample_of(each._track)) for each in layers[:number])
+            table = table._with(track_ids=np.where(ids < 0, ids, ids + first))
+        tables.append(table)
+    return concatenate(tables)
+
+
+def map_of(
+    layers: Sequence[Layer], sources: Sources, view: str, name: str, fill: int
+) -> Array | None:
+    """The output's `semantic` or `depth` map, with `fill` wherever no source is seen."""
+    maps = [getattr(sources.view(layer._track, view), name) for layer in layers]
+    present = [values for values in maps if values is not None]
+    if not present:
+        return None
+    # A type too narrow for the ignore value is widened, never wrapped.
+    dtype = np.result_type(*present, np.min_scalar_type(fill)) if fill else np.result_type(*present)
+    result = np.full(layers[0]._chain.size[::-1], fill, dtype)
+    for layer, values in zip(layers, maps, strict=True):
+        if values is None or not layer._leads:
+            continue
+        chain = layer._chain
+        moved = resample_map(values.astype(dtype, copy=False), chain, fill)
+        if len(layers) == 1 and not layer._covers:
+            return moved
+        seen = rings.rasterise([chain.footprint], chain.size) > 0
+        for kind, region, depth in layer._covers:
+            frame = chain.moves[depth - 1].size if depth else chain.source_size
+            seen &= (stencil(region, frame, chain.moves[depth:]) > 0) == (kind == "within")
+        np.copyto(result, moved, where=seen)
+    return result
+
+
+def stencil(region: Region, frame: Size, later: Sequence[Move]) -> Array:
+    """255 on the output pixels that a region of an earlier frame ends up on."""
+    pixels = rings.rasterise(region, frame)
+    return resample_map(pixels, Chain(frame, later), 0) if later else pixels
+
+
+def _track_id_count(sample: Sample) -> int:
+    """A partner's ids start above those of the layers below, alike in every view."""
+    columns = [view.instances.track_ids for view in sample.views.values()]
+    return 1 + max((int(ids.max(initial=-1)) for ids in columns if ids is not None), default=-1)
+
+
+def _covered(
+    layers: list[Layer], kind: Literal["within", "pasted_over", "blanked"], region: Region
+) -> list[Layer]:
+    return [
+        replace(each, _covers=(*each._covers, Cover(kind, region, len(each._chain.moves))))
+        for each in layers
+    ]
+
+
+def _weighted(layers: list[Layer], weight: float, leads: bool) -> list[Layer]:
+    return [
+        replace(each, weight=each.weight * weight, _leads=each._leads and leads) for each in layers
+    ]
+
+
+def _in_the_source(layer: Layer) -> Covers:
+    covers = Covers([], [], [])
+    for kind, region, depth in layer._covers:
+        before = Chain(layer._chain.source_size, layer._chain.moves[:depth])
+        getattr(covers, kind).append([before.pull_back(ring) for ring in region])
+    return covers

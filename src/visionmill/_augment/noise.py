@@ -1,0 +1,82 @@
+"""Gaussian noise read from a prepared bank, which is many times faster than drawing it."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Iterator
+from statistics import NormalDist
+
+import cv2
+import numpy as np
+
+from visionmill._runtime.arrays import Array
+from visionmill._runtime.randomness import KeyedRandom, derive_key
+
+_BANK_SIZE = 1 << 22
+_BYTE_SIGMA = 30.0  # the byte bank is 128 + 30 z, which holds z out to 4.2
+_bank_lock = threading.Lock()
+
+
+def add_noise(
+    values: Array,
+    sigma: float,
+    seed: int,
+    *,
+    shared_by: int = 1,
+    gain: float = 1.0,
+    offset: float = 0.0,
+    out: Array | None = None,
+) -> Array:
+    """`gain * values + offset + sigma * z` in one pass, saturating, on a 2-D array.
+
+    Each z serves `shared_by` neighbours in a row: the bands of one pixel, for grey noise.
+    """
+    out = np.empty_like(values) if out is None else out
+    is_bytes = values.dtype == np.uint8
+    if is_bytes:
+        sigma /= _BYTE_SIGMA
+        offset -= 128 * sigma
+    with _bank_lock:
+        bank = _byte_bank() if is_bytes else _float_bank()
+    depth = cv2.CV_8U if is_bytes else cv2.CV_16U if values.dtype == np.uint16 else cv2.CV_32F
+    for rows, noise in _stretches(bank, len(values), values.shape[1] // shared_by, seed):
+        if shared_by == 3:
+            noise = cv2.cvtColor(noise, cv2.COLOR_GRAY2RGB).reshape(len(noise), -1)
+        elif shared_by > 1:
+            noise = noise.repeat(shared_by, axis=1)
+        cv2.addWeighted(values[rows], gain, noise, sigma, offset, out[rows], depth)
+    return out
+
+
+def _stretches(bank: Array, height: int, width: int, seed: int) -> Iterator[tuple[slice, Array]]:
+    """Bands of rows, each with noise from a random place in the bank."""
+    if width > _BANK_SIZE // 2:
+        bank = np.resize(bank, 2 * width)
+    random = KeyedRandom(derive_key(seed))
+    step = max(1, len(bank) * 3 // 4 // width)
+    for top in range(0, height, step):
+        count = min(step, height - top) * width
+        start = int(random.random() * (len(bank) - count))
+        yield slice(top, top + step), bank[start : start + count].reshape(-1, width)
+
+
+def _uniform_bits() -> Array:
+    # Raw Philox output is the same in every NumPy release; its distributions are not.
+    return np.random.Philox(key=0).random_raw(_BANK_SIZE // 4).astype("<u8", copy=False).view("<u2")
+
+
+@functools.cache
+def _byte_bank() -> Array:
+    cdf = NormalDist(128, _BYTE_SIGMA).cdf
+    ends = [0, *(round(cdf(level + 0.5) * 65536) for level in range(255)), 65536]
+    bank: Array = np.arange(256, dtype=np.uint8).repeat(np.diff(ends))[_uniform_bits()]
+    return bank
+
+
+@functools.cache
+def _float_bank() -> Array:
+    quantile = NormalDist().inv_cdf
+    table = np.array([quantile((level + 0.5) / 65536) for level in range(65536)], np.float32)
+    bank: Array = table[_uniform_bits()]
+    return bank

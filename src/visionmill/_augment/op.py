@@ -1,0 +1,217 @@
+"""What an op is. Defining a subclass registers it for recipes, plans and YAML."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from visionmill._augment.draft import Draft
+from visionmill._augment.params import DRAWN_INTEGER, DRAWN_NUMBER, Share
+from visionmill._augment.steps import Filter
+from visionmill._geometry import matrices
+from visionmill._geometry.moves import BLACK, Warp
+from visionmill._runtime.arrays import PIXEL_TYPES, Array, Size
+from visionmill._runtime.errors import RecipeError, excerpt, suggest
+from visionmill._runtime.randomness import KeyedRandom
+
+REGISTRY: dict[str, type[Op]] = {}
+
+
+class ParameterError(RecipeError):
+    """A recipe error that knows its parameter, so that a file's reader can name the line."""
+
+    parameter = ""
+
+
+class Parameters(BaseModel):
+    """Frozen keyword parameters, checked when they are given."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True, validate_default=True
+    )
+    name: ClassVar[str] = ""
+
+    def __init__(self, /, *unnamed: Any, **parameters: Any) -> None:
+        fields = type(self).model_fields
+        if unnamed:
+            raise ParameterError(f"{self.name} takes parameters by name: {', '.join(fields)}")
+        try:
+            super().__init__(**parameters)
+        except ValidationError as errors:
+            raise _explained(errors, self.name, fields) from None
+
+    # Without this, pydantic would call __init__ again for each nested op.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+
+class Op(Parameters):
+    """One entry of a recipe. It draws steps; it never sees pixels while it does.
+
+    p: the chance that it acts.
+    per_view: draw anew for each view of a sample, in place of once for all.
+    until_epoch: act only in epochs before this one, counted from 0.
+    """
+
+    p: Share = 1.0
+    per_view: bool = False
+    until_epoch: Annotated[int, Field(ge=0)] | None = None
+
+    def __init_subclass__(cls, *, abstract: bool = False, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "name" not in cls.__dict__:
+            cls.name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", cls.__name__)
+            cls.name = cls.name.lower()
+        if abstract:
+            return
+        # The same class may be defined again, as a notebook cell does.
+        taken = REGISTRY.get(cls.name, cls)
+        if (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):
+            raise RecipeError(f"an op named '{cls.name}' already exists; rename {cls.__name__}")
+        REGISTRY[cls.name] = cls
+
+    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+        raise RecipeError(f"{type(self).__name__} must be a PixelOp or a GeometricOp")
+
+    def members(self) -> Iterable[Op]:
+        """The ops that this one may run."""
+        return ()
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        yield from self._stated().items()
+
+    def _stated(self) -> dict[str, Any]:
+        """Its own parameters, then those that every op has where they say something."""
+        fields, common = type(self).model_fields, Op.model_fields
+        own = {name: getattr(self, name) for name in fields if name not in common}
+        return own | {
+            name: getattr(self, name)
+            for name in common
+            if {getattr(self, name), fields[name].default} != {common[name].default}
+        }
+
+
+class GeometricOp(Op, abstract=True):
+    """An op that moves the picture. Give `warp`; pixels and every kind of label follow from it.
+
+    A parameter named `fill` is the colour of any padding.
+    """
+
+    def warp(self, size: Size, random: KeyedRandom) -> tuple[Any, Size]:
+        """A 2 x 3 or 3 x 3 matrix from a frame of `size` (width, height), and the new size."""
+        raise RecipeError(f"{type(self).__name__} must define warp(self, size, random)")
+
+    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+        matrix, (width, height) = self.warp(draft.size, random)
+        if len(matrix) != 9:
+            values = np.ravel(matrix).astype(float).tolist()
+            matrix = tuple(values) if len(values) != 6 else matrices.affine(*values)
+        sound = len(matrix) == 9 and 1e-12 < abs(matrices.determinant(matrix)) < 1e12
+        if not sound or min(width, height) < 1:
+            raise RecipeError(f"{self.name} drew a warp that cannot be undone, or an empty frame")
+        draft.add(Warp(matrix, (int(width), int(height)), self.__dict__.get("fill", BLACK)))
+
+
+class PixelOp(Op, abstract=True):
+    """An op that changes pixels and leaves them in place. Give a static `apply(image, ...)`.
+
+    `apply` gets an `H x W x C` array, which it must not change, and what `pick` drew. It returns an
+    array of the same shape and type.
+    """
+
+    apply: ClassVar[Callable[..., Array]]
+
+    bands: ClassVar[tuple[int, ...] | None] = None  # the band counts it has a meaning for
+    dtypes: ClassVar[tuple[Any, ...]] = PIXEL_TYPES
+    # Whether it takes float32 to run from 0 to 1, and clips to that.
+    needs_range: ClassVar[bool] = True
+    # Each pixel depends on itself alone, wherever it is: geometry fuses across such an op.
+    pointwise: ClassVar[bool] = False
+    # Each value depends on itself alone: on uint8, such ops fold into one table.
+    tabular: ClassVar[bool] = False
+    # It leaves the picture's type or range, so it must come last, and it covers the padding.
+    final: ClassVar[bool] = False
+
+    def pick(self, random: KeyedRandom) -> dict[str, Any]:
+        """JSON values for `apply`. By default, a draw from each range, and the rest as it is."""
+        values = self.__dict__
+        return {
+            name: random.uniform(*values[name])
+            if kind == DRAWN_NUMBER
+            else random.randint(*values[name])
+            if kind == DRAWN_INTEGER
+            else values[name]
+            for name, kind in _own_parameters(type(self))
+        }
+
+    @classmethod
+    def colour_matrix(cls, values: dict[str, Any]) -> Array | None:
+        """The op as a 3 x 4 matrix on (R, G, B, white), if it is one."""
+        return None
+
+    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+        draft.add(Filter(self.name, self.pick(random)))
+
+    @classmethod
+    def named(cls, name: str) -> type[Self]:
+        op = REGISTRY.get(name)
+        if op is None or not issubclass(op, cls) or not hasattr(op, "apply"):
+            raise RecipeError(f"there is no pixel op '{name}' with an apply(); is it imported?")
+        return op
+
+
+def check_fit(ops: Iterable[type[PixelOp]], image: Array, key: str) -> None:
+    """Refuse a picture that one of these ops has no meaning for."""
+    range_checked = image.dtype != np.float32
+    for op in ops:
+        if op.bands is not None and image.shape[2] not in op.bands:
+            due = " or ".join(map(str, op.bands))
+            fault = f"needs {due} bands, but '{key}' has {image.shape[2]}"
+        elif image.dtype not in op.dtypes:
+            due = " or ".join(np.dtype(dtype).name for dtype in op.dtypes)
+            fault = f"needs {due} pixels, but '{key}' is {image.dtype}"
+        elif op.needs_range and not range_checked:
+            range_checked, low, high = True, image.min(), image.max()
+            if low >= -1e-3 and high <= 1.001:
+                continue
+            fault = f"needs float32 from 0 to 1, but '{key}' runs from {low:g} to {high:g}"
+        else:
+            continue
+        raise RecipeError(f"{op.name} {fault}; take it out of the recipe, or convert the picture")
+
+
+def with_members(ops: Iterable[Op]) -> Iterator[Op]:
+    for op in ops:
+        yield op
+        yield from with_members(op.members())
+
+
+@functools.cache
+def _own_parameters(op: type[Op]) -> list[tuple[str, str | None]]:
+    return [
+        (name, next((k for k in (DRAWN_NUMBER, DRAWN_INTEGER) if k in field.metadata), None))
+        for name, field in op.model_fields.items()
+        if name not in Op.model_fields
+    ]
+
+
+def _explained(errors: ValidationError, owner: str, valid: Iterable[str]) -> ParameterError:
+    # A misspelt name also makes the right one go missing; the misspelling is the cause.
+    error = min(errors.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    parameter = str(error["loc"][0]) if error["loc"] else ""
+    reason = error["msg"].removeprefix("Value error, ").replace("Input", "it")
+    if error["type"] == "extra_forbidden":
+        cause = f"{owner} has no parameter {excerpt(parameter)}; {suggest(parameter, valid)}"
+    elif error["type"] == "missing":
+        cause = f"{owner} needs the parameter '{parameter}'"
+    elif isinstance(error["input"], (list, tuple, dict)):
+        cause = f"{owner}: {parameter}: {reason}" if parameter else f"{owner}: {reason}"
+    else:
+        cause = f"{owner}: {parameter} is {excerpt(error['input'])}, but {reason}"
+    explained = ParameterError(cause)
+    explained.parameter = parameter
+    return explained

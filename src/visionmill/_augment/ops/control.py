@@ -1,0 +1,123 @@
+"""Ops that choose among other ops."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field, InstanceOf
+
+from visionmill._augment.draft import Draft
+from visionmill._augment.op import Op
+from visionmill._augment.ops.colour import Saturation
+from visionmill._augment.ops.detail import Sharpness
+from visionmill._augment.ops.tone import (
+    AutoContrast,
+    Brightness,
+    Contrast,
+    Equalize,
+    Posterize,
+    Solarize,
+)
+from visionmill._augment.ops.turning import Affine, Rotate
+from visionmill._augment.params import FillColour, IntRange, within
+from visionmill._runtime.randomness import KeyedRandom, derive_key
+
+_TOP_MAGNITUDE = 30
+
+
+class Group(Op, abstract=True):
+    ops: Annotated[tuple[InstanceOf[Op], ...], Field(min_length=1)]
+
+    def members(self) -> Sequence[Op]:
+        return self.ops
+
+
+class Sequential(Group):
+    """All of `ops`, in order: several ops under one `p`, or as one choice of `one_of`."""
+
+    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+        for at, op in enumerate(self.ops):
+            draft.run(op, derive_key(random.key, at))
+
+
+class OneOf(Group):
+    """One of `ops`, with their `p` as weights."""
+
+    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+        weights = [op.p * draft.is_active(op) for op in self.ops]
+        if any(weights):
+            (op,) = random.choices(self.ops, weights)
+            draft.run(op, derive_key(random.key), toss=False)
+
+
+class SomeOf(Group):
+    """`count` different ones of `ops`, in their order; each then acts with its own `p`."""
+
+    count: Annotated[IntRange, within(0, 1000)] = (1, 2)
+
+    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+        active = [at for at, op in enumerate(self.ops) if draft.is_active(op)]
+        for at in sorted(random.sample(active, min(len(active), random.randint(*self.count)))):
+            draft.run(self.ops[at], derive_key(random.key, at))
+
+
+class RandAugment(Op):
+    """`count` of 14 ops at one `magnitude` from 0 to 30 (Cubuk et al. 2020)."""
+
+    count: Annotated[int, Field(ge=0, le=100)] = 2
+    magnitude: Annotated[int, Field(ge=0, le=_TOP_MAGNITUDE)] = 9
+    fill: FillColour = (0,)
+
+    def members(self) -> Sequence[Op]:
+        return _policy_ops(False, self.magnitude, self.fill)
+
+    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+        for _ in range(self.count):
+            _draw_from_policy(draft, random, False, self.magnitude, self.fill)
+
+
+class TrivialAugment(Op):
+    """One of 14 ops at a random magnitude, over wide ranges (Müller and Hutter 2021)."""
+
+    fill: FillColour = (0,)
+
+    def members(self) -> Sequence[Op]:
+        return _policy_ops(True, 0, self.fill)
+
+    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+        _draw_from_policy(draft, random, True, random.randint(0, _TOP_MAGNITUDE), self.fill)
+
+
+def _draw_from_policy(
+    draft: Draft, random: KeyedRandom, wide: bool, magnitude: int, fill: tuple[float, ...]
+) -> None:
+    choices = _policy_ops(wide, random.choice((-magnitude, magnitude)), fill)
+    at = random.randrange(len(choices) + 1)  # the last choice is to do nothing
+    if at < len(choices):
+        choices[at].draw(draft, random)
+
+
+@functools.lru_cache(maxsize=512)
+def _policy_ops(wide: bool, magnitude: int, fill: tuple[float, ...]) -> Sequence[Op]:
+    """The ops at a signed magnitude, over the ranges that torchvision uses."""
+    level = magnitude / _TOP_MAGNITUDE
+    shear, shift, degrees, change, bits = (
+        (0.99, 32 / 224, 135, 0.99, 6) if wide else (0.3, 150 / 331, 30, 0.9, 4)
+    )
+    slant = (math.degrees(math.atan(shear * level)),) * 2
+    offset, factor = (shift * level,) * 2, 1 + change * level
+    return (
+        Affine(shear_x=slant, fill=fill),
+        Affine(shear_y=slant, fill=fill),
+        Affine(shift=offset, shift_y=0, fill=fill),
+        Affine(shift_y=offset, fill=fill),
+        Rotate(degrees=(degrees * level,) * 2, fill=fill),
+        *(kind(factor=factor) for kind in (Brightness, Saturation, Contrast, Sharpness)),
+        Posterize(bits=8 - round(bits * abs(level))),
+        Solarize(threshold=1 - abs(level)),
+        AutoContrast(),
+        Equalize(),
+    )

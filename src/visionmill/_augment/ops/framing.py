@@ -1,0 +1,190 @@
+"""Crops, resizes and padding."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from visionmill._augment.draft import Draft
+from visionmill._augment.op import GeometricOp
+from visionmill._augment.params import FillColour, FrameSize, Range, Share, Side, within
+from visionmill._geometry.matrices import Matrix, affine, translation
+from visionmill._geometry.moves import Warp
+from visionmill._runtime.arrays import Size
+from visionmill._runtime.randomness import KeyedRandom
+
+Warping = tuple[Matrix, Size]
+
+
+class RandomCrop(GeometricOp):
+    """A window of `size` at a random place. A smaller picture is padded."""
+
+    size: FrameSize
+    fill: FillColour = (0,)
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        x, y = (
+            random_offset(random, have - want) for have, want in zip(size, self.size, strict=True)
+        )
+        return translation(-x, -y), self.size
+
+
+class CenterCrop(GeometricOp):
+    """A window of `size` in the middle. A smaller picture is padded."""
+
+    size: FrameSize
+    fill: FillColour = (0,)
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        x, y = (int((have - want) / 2) for have, want in zip(size, self.size, strict=True))
+        return translation(-x, -y), self.size
+
+
+class Crop(GeometricOp):
+    """A window of `size` whose top left corner is at `x`, `y`."""
+
+    size: FrameSize
+    x: Annotated[int, Field(ge=0, le=10**6)] = 0
+    y: Annotated[int, Field(ge=0, le=10**6)] = 0
+    fill: FillColour = (0,)
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        return translation(-self.x, -self.y), self.size
+
+
+class RandomResizedCrop(GeometricOp):
+    """A window with a share of the `area`, stretched to `size` (by default the picture's).
+
+    Its width over its height is drawn from `aspect`, or is the picture's.
+    """
+
+    size: FrameSize | None = None
+    area: Annotated[Range, within(1e-4, 1)] = (0.08, 1.0)
+    aspect: Annotated[Range, within(0.01, 100)] | None = None
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        width, height = self._window_size(size, random)
+        x, y = random_offset(random, size[0] - width), random_offset(random, size[1] - height)
+        return stretch((x, y, x + width, y + height), self.size or size)
+
+    def _window_size(self, size: Size, random: KeyedRandom) -> Size:
+        width, height = size
+        if self.aspect is None:
+            scale = math.sqrt(random.uniform(*self.area))
+            return math.ceil(width * scale), math.ceil(height * scale)
+        for _ in range(10):
+            area = width * height * random.uniform(*self.area)
+            aspect = math.exp(random.uniform(*map(math.log, self.aspect)))
+            wide, high = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+            if 0 < wide <= width and 0 < high <= height:
+                return wide, high
+        aspect = min(max(width / height, self.aspect[0]), self.aspect[1])
+        return min(width, math.ceil(height * aspect)), min(height, math.ceil(width / aspect))
+
+
+class BoxSafeCrop(GeometricOp):
+    """A random window that holds every box whole, stretched to `size` if that is given.
+
+    With no boxes, it keeps at least `min_side` of each side.
+    """
+
+    size: FrameSize | None = None
+    min_side: Share = 0.5
+
+    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+        boxes, frame = draft.instances().boxes, np.array(draft.size)
+        if len(boxes):
+            low, high = boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)
+        else:
+            low = frame * (1 - self.min_side) * (random.random(), random.random())
+            high = low + frame * self.min_side
+        left, top = (random_offset(random, int(edge)) for edge in np.clip(low, 0, frame - 1))
+        right, bottom = (
+            side - random_offset(random, side - min(side, max(math.ceil(edge), start + 1)))
+            for side, edge, start in zip(draft.size, high, (left, top), strict=True)
+        )
+        window = left, top, right, bottom
+        draft.add(Warp(*stretch(window, self.size or (right - left, bottom - top))))
+
+
+class Resize(GeometricOp):
+    """Stretch to `size`."""
+
+    size: FrameSize
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        return stretch((0, 0, *size), self.size)
+
+
+class LongestSide(GeometricOp):
+    """Scale so that the longer side is `size`."""
+
+    size: Side
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        return stretch((0, 0, *size), scaled(size, self.size / max(size)))
+
+
+class ShortestSide(GeometricOp):
+    """Scale so that the shorter side is `size`."""
+
+    size: Side
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        return stretch((0, 0, *size), scaled(size, self.size / min(size)))
+
+
+class Letterbox(GeometricOp):
+    """Scale to fit inside `size`, and pad evenly to it."""
+
+    size: FrameSize
+    enlarge: bool = True
+    fill: FillColour = (114,)
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        scale = min(self.size[0] / size[0], self.size[1] / size[1])
+        width, height = scaled(size, scale if self.enlarge else min(scale, 1))
+        x, y = (self.size[0] - width) // 2, (self.size[1] - height) // 2
+        return affine(width / size[0], 0, x, 0, height / size[1], y), self.size
+
+
+class Pad(GeometricOp):
+    """Add a `margin` all round, then pad to at least `size`, then to a `multiple`."""
+
+    size: FrameSize | None = None
+    multiple: FrameSize = (1, 1)
+    margin: Annotated[int, Field(ge=0, le=10_000)] = 0
+    position: Literal["center", "top_left", "random"] = "center"
+    fill: FillColour = (0,)
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        sides, starts = [], []
+        for have, least, multiple in zip(size, self.size or size, self.multiple, strict=True):
+            have += 2 * self.margin
+            sides.append(-(-max(have, least) // multiple) * multiple)
+            room = sides[-1] - have
+            start = {"center": room // 2, "top_left": 0, "random": random_offset(random, room)}
+            starts.append(self.margin + start[self.position])
+        return translation(*starts), (sides[0], sides[1])
+
+
+def random_offset(random: KeyedRandom, most: int) -> int:
+    """A whole number from 0 to `most`, which may be negative.
+
+    It takes one draw whatever `most` is, so that views of different sizes stay in step.
+    """
+    return int(random.random() * (most + math.copysign(1, most)))
+
+
+def scaled(size: Size, scale: float) -> Size:
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+def stretch(window: tuple[int, int, int, int], size: Size) -> Warping:
+    """The warp that makes a window of the picture fill a frame of `size`."""
+    left, top, right, bottom = window
+    x, y = size[0] / (right - left), size[1] / (bottom - top)
+    return affine(x, 0, -left * x, 0, y, -top * y), size

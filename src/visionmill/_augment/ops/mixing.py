@@ -1,0 +1,158 @@
+"""Ops that take other samples in. Each partner first goes through the recipe's earlier ops."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from visionmill._augment.draft import Draft
+from visionmill._augment.op import Op
+from visionmill._augment.ops.erasing import random_window
+from visionmill._augment.ops.framing import Letterbox, random_offset, scaled, stretch
+from visionmill._augment.params import FillColour, FrameSize, Share, Shares
+from visionmill._augment.steps import Overlay
+from visionmill._geometry import rings
+from visionmill._geometry.matrices import translation
+from visionmill._geometry.moves import Warp
+from visionmill._model.instances import Instances
+from visionmill._model.shapes import Polygon
+from visionmill._runtime.arrays import Size
+from visionmill._runtime.errors import RecipeError
+from visionmill._runtime.randomness import KeyedRandom
+
+_FAINTEST = 0.1  # a fainter picture would keep labels on objects that cannot be seen
+
+
+class MixingOp(Op, abstract=True):
+    """An op that needs `partners=`."""
+
+
+class Mosaic(MixingOp):
+    """Four pictures around a random point of a frame of `size` (by default the picture's).
+
+    Each is scaled to fit the share `tile` of the frame; `center` is where the point may fall.
+    """
+
+    size: FrameSize | None = None
+    tile: Annotated[float, Field(ge=0.01, le=10)] = 0.5
+    center: Shares = (0.25, 0.75)
+    fill: FillColour = (114,)
+
+    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+        frame = self.size or draft.size
+        x, y = (round(side * random.uniform(*self.center)) for side in frame)
+        corners = random.sample([(0, 0), (0, 1), (1, 0), (1, 1)], 4)
+        tiles = [draft, *(draft.draw_partner(random) for _ in range(3))]
+        for tile, (to_left, above) in zip(tiles, corners, strict=True):
+            fit = self.tile * min(frame[0] / tile.size[0], frame[1] / tile.size[1])
+            tile.add(Warp(*stretch((0, 0, *tile.size), scaled(tile.size, fit))))
+            place = translation(x - to_left * tile.size[0], y - above * tile.size[1])
+            tile.add(Warp(place, frame, self.fill))
+        for tile in tiles[1:]:
+            draft.add(Overlay(tile.track))
+
+
+class MixUp(MixingOp):
+    """Blend with another picture at a weight from Beta(`alpha`, `alpha`), kept within 0.1 to 0.9.
+
+    The objects of both stay; dense maps are the stronger picture's.
+    """
+
+    alpha: Annotated[float, Field(ge=0.01, le=1000)] = 32
+
+    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+        weight = min(max(random.betavariate(self.alpha, self.alpha), _FAINTEST), 1 - _FAINTEST)
+        draft.add(Overlay(_partner_in(draft, random).track, weight=weight))
+
+
+class CutMix(MixingOp):
+    """Show another picture in a window with a share of the `area`. Objects are cut along it."""
+
+    area: Shares = (0.1, 0.5)
+
+    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+        side, (width, height) = math.sqrt(random.uniform(*self.area)), draft.size
+        window = random_window(width * side, height * side, draft.size, random)
+        region = (tuple(rings.rectangle(*window)),)
+        draft.add(Overlay(_partner_in(draft, random).track, region))
+
+
+class CopyPaste(MixingOp):
+    """Paste a `share` of another picture's outlined objects, moved together to a random place.
+
+    One that would hide more than `max_cover` of an object already there is left out.
+    """
+
+    share: Share = 0.5
+    max_cover: Share = 0.3
+
+    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+        from visionmill._geometry import outlines
+
+        partner = _partner_in(draft, random)
+        offered = _outlines(partner.instances(), or_boxes=False)
+        chosen = random.sample(offered, math.ceil(self.share * len(offered)))
+        if not chosen:
+            return
+        x, y = _shift_within(Polygon.join(chosen), draft.size, random)
+        present = _outlines(draft.instances(), or_boxes=True)
+        pasted = outlines.union(
+            [
+                shape
+                for shape in (_shifted(shape, x, y) for shape in chosen)
+                if max(outlines.overlap(shape, present), default=0) <= self.max_cover
+            ]
+        )
+        if pasted is not None:
+            partner.add(Warp(translation(x, y), draft.size))
+            region = tuple(tuple(map(tuple, ring.tolist())) for ring in pasted.rings)
+            draft.add(Overlay(partner.track, region))
+
+
+def _partner_in(draft: Draft, random: KeyedRandom) -> Draft:
+    """A partner, letterboxed to the draft's frame if its size differs."""
+    partner = draft.draw_partner(random)
+    if partner.size != draft.size:
+        Letterbox(size=draft.size).draw(partner, random)
+    return partner
+
+
+def _outlines(instances: Instances, *, or_boxes: bool) -> list[Polygon]:
+    from visionmill._geometry import outlines
+
+    found = []
+    for row, box in enumerate(instances.boxes):
+        shape = instances.polygons[row] if instances.polygons else None
+        if shape is None and instances.masks and (mask := instances.masks[row]):
+            shape = outlines.trace(mask)
+        oriented = instances.oriented_boxes
+        if shape is None and oriented is not None and np.isfinite(oriented[row]).all():
+            shape = Polygon(oriented[row])
+        if shape is None and or_boxes:
+            shape = Polygon(rings.rectangle(*box))
+        if shape is not None:
+            found.append(shape)
+    has_shape_columns = (
+        instances.polygons or instances.masks or instances.oriented_boxes is not None
+    )
+    if len(instances) and not (found or has_shape_columns):
+        raise RecipeError(
+            "copy_paste needs polygons, masks or oriented boxes; for boxes use cut_mix"
+        )
+    return found
+
+
+def _shift_within(shape: Polygon, frame: Size, random: KeyedRandom) -> tuple[int, int]:
+    left, top, right, bottom = rings.pixel_window(rings.rectangle(*shape.box.tolist()), frame)
+    x = random_offset(random, frame[0] - (right - left)) - left
+    return x, random_offset(random, frame[1] - (bottom - top)) - top
+
+
+def _shifted(shape: Polygon, x: int, y: int) -> Polygon:
+    offset = np.array([x, y])
+    return Polygon.join(
+        Polygon(part[0] + offset, [hole + offset for hole in part[1:]]) for part in shape.parts
+    )

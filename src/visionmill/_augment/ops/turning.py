@@ -1,0 +1,168 @@
+"""Flips, turns, and affine and perspective warps."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated
+
+import numpy as np
+
+from visionmill._augment.op import GeometricOp
+from visionmill._augment.ops.framing import Warping
+from visionmill._augment.params import (
+    Degrees,
+    FillColour,
+    FrameSize,
+    IntRange,
+    Range,
+    Share,
+    SignedShares,
+    Spread,
+    within,
+)
+from visionmill._geometry import rings
+from visionmill._geometry.matrices import (
+    IDENTITY,
+    Matrix,
+    affine,
+    compose,
+    invert,
+    rotation,
+    scaling,
+    translation,
+)
+from visionmill._runtime.arrays import Size
+from visionmill._runtime.randomness import KeyedRandom
+
+
+class HorizontalFlip(GeometricOp):
+    """Mirror left and right."""
+
+    p: Share = 0.5
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        return affine(-1, 0, size[0], 0, 1, 0), size
+
+
+class VerticalFlip(GeometricOp):
+    """Mirror top and bottom."""
+
+    p: Share = 0.5
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        return affine(1, 0, 0, 0, -1, size[1]), size
+
+
+class Transpose(GeometricOp):
+    """Exchange rows and columns."""
+
+    p: Share = 0.5
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        return affine(0, 1, 0, 1, 0, 0), (size[1], size[0])
+
+
+class QuarterTurn(GeometricOp):
+    """A number of quarter `turns`, counter-clockwise."""
+
+    turns: Annotated[IntRange, within(-4, 4)] = (0, 3)
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        return _turned(size, random.randint(*self.turns))
+
+
+class D4(GeometricOp):
+    """One of the eight ways to turn and mirror a square."""
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        matrix, size = _turned(size, random.randrange(4))
+        mirror = affine(-1, 0, size[0], 0, 1, 0) if random.random() < 0.5 else IDENTITY
+        return compose(matrix, mirror), size
+
+
+class Rotate(GeometricOp):
+    """Turn counter-clockwise about the middle. `expand` makes the frame hold all of it."""
+
+    degrees: Degrees = (-25, 25)
+    expand: bool = False
+    fill: FillColour = (0,)
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        turn = rotation(random.uniform(*self.degrees))
+        frame = size
+        if self.expand:
+            left, top, right, bottom = rings.bounds(rings.transform(_frame(size), turn))
+            frame = math.ceil(right - left - rings.SLACK), math.ceil(bottom - top - rings.SLACK)
+        return _about_the_middle(turn, size, frame), frame
+
+
+class Affine(GeometricOp):
+    """Scale, shear and turn about the middle, then shift, into a frame of `size`.
+
+    `stretch` scales the width alone, shears are in degrees, and `shift` is a share of the frame,
+    drawn for each axis; `shift_y` sets the vertical range apart.
+    """
+
+    scale: Annotated[Range, within(0.01, 100)] = (1, 1)
+    stretch: Annotated[Range, within(0.01, 100)] = (1, 1)
+    degrees: Degrees = (0, 0)
+    shear_x: Annotated[Spread, within(-80, 80)] = (0, 0)
+    shear_y: Annotated[Spread, within(-80, 80)] = (0, 0)
+    shift: SignedShares = (0, 0)
+    shift_y: SignedShares | None = None
+    size: FrameSize | None = None
+    fill: FillColour = (0,)
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        frame = self.size or size
+        scale, stretch = random.uniform(*self.scale), random.uniform(*self.stretch)
+        shear_x, shear_y = (
+            math.tan(math.radians(random.uniform(*shear))) for shear in (self.shear_x, self.shear_y)
+        )
+        x, y = random.uniform(*self.shift), random.uniform(*self.shift_y or self.shift)
+        linear = compose(
+            scaling(scale * stretch, scale),
+            affine(1, shear_x, 0, 0, 1, 0),
+            affine(1, 0, 0, shear_y, 1, 0),
+            rotation(random.uniform(*self.degrees)),
+            translation(x * frame[0], y * frame[1]),
+        )
+        return _about_the_middle(linear, size, frame), frame
+
+
+class Perspective(GeometricOp):
+    """Pull each corner inwards by up to `amount` of each side.
+
+    With `zoom`, that inner four-sided figure is stretched over the frame, so there is no padding.
+    """
+
+    amount: Annotated[Range, within(0, 0.24)] = (0.05, 0.15)
+    zoom: bool = False
+    fill: FillColour = (0,)
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        amount, equations, targets = random.uniform(*self.amount), [], []
+        for x, y in _frame((1, 1)):
+            u, v = abs(x - amount * random.random()), abs(y - amount * random.random())
+            equations += [(x, y, 1, 0, 0, 0, -u * x, -u * y), (0, 0, 0, x, y, 1, -v * x, -v * y)]
+            targets += [u, v]
+        a, b, c, d, e, f, g, h = np.linalg.solve(equations, targets).tolist()
+        unit = (a, b, c, d, e, f, g, h, 1.0)
+        to_unit = scaling(1 / size[0], 1 / size[1])
+        return compose(to_unit, invert(unit) if self.zoom else unit, scaling(*size)), size
+
+
+def _frame(size: Size) -> rings.Ring:
+    return rings.rectangle(0, 0, *size)
+
+
+def _about_the_middle(matrix: Matrix, size: Size, frame: Size) -> Matrix:
+    to_origin = translation(-size[0] / 2, -size[1] / 2)
+    return compose(to_origin, matrix, translation(frame[0] / 2, frame[1] / 2))
+
+
+def _turned(size: Size, turns: int) -> Warping:
+    matrix = IDENTITY
+    for _ in range(turns % 4):
+        matrix, size = compose(matrix, affine(0, 1, 0, -1, 0, size[0])), (size[1], size[0])
+    return matrix, size

@@ -1,0 +1,31 @@
+"""Filling chosen pixels with one colour."""
+
+from __future__ import annotations
+
+import cv2
+import numpy as np
+
+from visionmill._geometry.moves import Fill
+from visionmill._runtime.arrays import Array, as_pixels, white
+from visionmill._runtime.errors import RecipeError
+
+
+def fill_values(fill: Fill, image: Array) -> Array:
+    """A fill, given in 8-bit levels, as one pixel of this picture."""
+    bands = image.shape[2]
+    if len(fill) not in (1, bands):
+        raise RecipeError(f"the fill has {len(fill)} values, but the picture has {bands} bands")
+    return as_pixels(np.array(fill * (bands // len(fill))) * (white(image) / 255), image)
+
+
+def paint(image: Array, where: Array, fill: Fill) -> Array:
+    """Set, in place, the pixels on which `where` is not zero."""
+    pixel = fill_values(fill, image)
+    if image.shape[2] > 4:
+        image[where > 0] = pixel
+        return image
+    # One row, seen at every height: OpenCV would copy such a view, so it is filled out here.
+    solid = np.empty_like(image)
+    solid[:] = np.tile(pixel, (image.shape[1], 1))
+    cv2.copyTo(solid, where, image)
+    return image

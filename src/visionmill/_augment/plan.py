@@ -1,0 +1,189 @@
+"""A plan: everything that was drawn for one sample."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pydantic
+from numpy.typing import ArrayLike
+
+from visionmill._augment import cpu
+from visionmill._augment.layers import Layer, instances_of, layers_of, map_of
+from visionmill._augment.op import PixelOp, check_fit
+from visionmill._augment.sources import Partners, Sources
+from visionmill._augment.steps import Erase, Filter, Overlay, Track
+from visionmill._geometry.chain import Inverse, move_points
+from visionmill._geometry.labels import LabelRules, move_instances
+from visionmill._geometry.matrices import determinant
+from visionmill._geometry.moves import ElasticWarp, Warp
+from visionmill._geometry.resample import resample, resample_map
+from visionmill._geometry.rings import rasterise
+from visionmill._model.instances import Instances
+from visionmill._model.sample import Sample, View
+from visionmill._runtime.arrays import SIZE_LIMIT, Array, Size, within_size_limit
+from visionmill._runtime.errors import RecipeError, UsageError
+
+PLAN_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Plain data from `Recipe.plan`: print it, save it, replay it, invert it.
+
+    Methods that take `view` need it only for a sample of several views.
+    """
+
+    _tracks: Mapping[str, Track]
+    _rules: LabelRules
+
+    def apply(self, sample: Sample, *, partners: Partners | None = None) -> Sample:
+        """The sample as this plan makes it: the same bytes every time."""
+        sources = Sources(sample, partners)
+        for name, track in self._tracks.items():
+            ops = {PixelOp.named(step.op) for step in track.all_steps() if isinstance(step, Filter)}
+            check_fit(ops, sources.view(track, name).image, sample.key)
+        return self._apply(sources)
+
+    def size(self, view: str | None = None) -> Size:
+        """The output's (width, height)."""
+        return self._track(view).chain.size
+
+    def layers(self, view: str | None = None) -> list[Layer]:
+        """One per source, the sample's own first, with `key`, `matrix`, `support` and `weight`."""
+        return layers_of(self._track(view))
+
+    def move_points(self, points: ArrayLike, view: str | None = None) -> Array:
+        """`... x 2` points of the sample, in the output."""
+        return move_points(self._track(view).chain, points)
+
+    def invert_points(self, points: ArrayLike, view: str | None = None) -> Array:
+        """`... x 2` points of the output, in the sample."""
+        return move_points(Inverse(self._track(view).chain), points)
+
+    def invert(self, found: Instances, view: str | None = None) -> Instances:
+        """Objects found in the output, in the sample's own coordinates.
+
+        They are clipped to where the sample is; one that lies wholly on padding is dropped.
+        """
+        rules = LabelRules(self._rules.box_rule, min_visible=0.0)
+        return move_instances(found, Inverse(self._track(view).chain), rules)
+
+    def invert_map(self, values: Array, view: str | None = None, *, fill: float = 255) -> Array:
+        """A predicted `H x W` class map (by nearest neighbour) or `H x W x C` float32 scores
+        (interpolated), on the sample's pixels. What the output did not show gets `fill`.
+        """
+        chain = self._track(view).chain
+        if values.shape[1::-1] != chain.size:
+            raise UsageError(f"the map is {values.shape[1::-1]}, but the output is {chain.size}")
+        inverse = Inverse(chain)
+        if values.ndim == 2:
+            return resample_map(values, inverse, fill)
+        moved = resample(values.astype("float32", order="C"), inverse)
+        moved[rasterise([inverse.footprint], inverse.size, outside=True) > 0] = fill
+        return moved
+
+    def to_json(self) -> str:
+        stored = _Stored(PLAN_VERSION, self._rules, dict(self._tracks))
+        try:
+            return json.dumps(dataclasses.asdict(stored), allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise RecipeError(f"an op's pick() must return JSON values: {error}") from error
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Plan:
+        try:
+            version = _Version.model_validate_json(text).version
+            if version != PLAN_VERSION:
+                raise RecipeError(
+                    f"the plan is of version {version}; upgrade visionmill to read it"
+                )
+            stored = _reader().validate_json(text)
+        except pydantic.ValidationError as errors:
+            error = max(errors.errors(), key=lambda each: len(each["loc"]))
+            place = ".".join(map(str, error["loc"])) or "the top"
+            raise RecipeError(f"this is not a plan: at {place}: {error['msg']}") from None
+        for track in stored.views.values():
+            _check_stored(track)
+        return cls(stored.views, stored.labels)
+
+    def __repr__(self) -> str:
+        lines = [f"{name}: {_described(track, 1)}" for name, track in self._tracks.items()]
+        return "Plan\n" + "\n".join(lines)
+
+    def _track(self, view: str | None) -> Track:
+        if view is None and len(self._tracks) == 1:
+            return next(iter(self._tracks.values()))
+        if view is None or view not in self._tracks:
+            raise UsageError(f"name one of the plan's views: {', '.join(self._tracks)}")
+        return self._tracks[view]
+
+    def _apply(self, sources: Sources) -> Sample:
+        if len(sources.sample.views) != len(self._tracks):
+            raise RecipeError(f"the plan is for a sample with views {', '.join(self._tracks)}")
+        views = {}
+        for name, track in self._tracks.items():
+            layers = layers_of(track)
+            views[name] = View._unchecked(
+                cpu.render(track, sources, name),
+                instances_of(layers, sources, name, self._rules),
+                map_of(layers, sources, name, "semantic", self._rules.ignore_value),
+                map_of(layers, sources, name, "depth", 0),
+            )
+        return Sample(sources.sample.key, views)
+
+
+class _Version(pydantic.BaseModel, defer_build=True):
+    version: int
+
+
+@dataclass(frozen=True)
+class _Stored:
+    __pydantic_config__ = pydantic.ConfigDict(allow_inf_nan=False, extra="forbid")
+
+    version: int
+    labels: LabelRules
+    views: dict[str, Track]
+
+
+@functools.cache
+def _reader() -> pydantic.TypeAdapter[_Stored]:
+    return pydantic.TypeAdapter(_Stored)
+
+
+def _check_stored(track: Track) -> None:
+    for step in track.all_steps():
+        if isinstance(step, (Filter, Erase, Overlay)):
+            continue
+        if min(step.size) < 1 or not within_size_limit(step.size):
+            raise RecipeError(f"the plan has a frame of {step.size}; {SIZE_LIMIT}")
+        singular = isinstance(step, Warp) and abs(determinant(step.matrix)) < 1e-12
+        if singular or (isinstance(step, ElasticWarp) and step.spacing < 1):
+            raise RecipeError(f"the plan has a {step.kind} step that cannot be undone")
+
+
+def _described(track: Track, depth: int) -> str:
+    lines = [f"'{track.key}' {track.source_size}"]
+    for step in track.steps:
+        if isinstance(step, Overlay):
+            weight = "" if step.weight is None else f"at {step.weight:.3g} "
+            text = f"overlay {weight}{_described(step.track, depth + 1)}"
+        elif isinstance(step, Filter):
+            text = f"{step.op} {_short(step.values)}"
+        else:
+            values = dataclasses.asdict(step)
+            text = f"{values.pop('kind')} {_short(values)}"
+        lines.append("  " * depth + text)
+    return "\n".join(lines)
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, dict):
+        return " ".join(f"{name}={_short(item)}" for name, item in value.items())
+    if isinstance(value, (tuple, list)):
+        return f"({', '.join(map(_short, value))})"
+    return f"{value + 0:.4g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,66 @@
+"""The samples behind a plan's tracks."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from visionmill._augment.steps import Track
+from visionmill._model.sample import Sample, View
+from visionmill._runtime.errors import RecipeError
+
+
+class Partners(Protocol):
+    """Where mosaic and mixup find other samples: a dataset, or a list of samples."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Sample: ...
+
+
+class Sources:
+    """A sample and its partners. Each partner is loaded once, for drawing and applying both."""
+
+    def __init__(self, sample: Sample, partners: Partners | None) -> None:
+        self.sample = sample
+        self._partners = partners
+        self._loaded: dict[int, Sample] = {}
+
+    @property
+    def partners(self) -> Partners:
+        if self._partners is None or not len(self._partners):
+            raise RecipeError(
+                "this recipe mixes several samples; pass partners=, such as a dataset"
+            )
+        return self._partners
+
+    def partner(self, index: int) -> Sample:
+        if index not in self._loaded:
+            self._loaded[index] = self.partners[index]
+        return self._loaded[index]
+
+    def sample_of(self, track: Track) -> Sample:
+        if track.partner is None:
+            return self.sample
+        known = 0 <= track.partner < len(self.partners)
+        if not known or self.partner(track.partner).key != track.key:
+            raise RecipeError(
+                f"the plan needs '{track.key}' as partner {track.partner}; "
+                "pass the partners that it was drawn with"
+            )
+        return self.partner(track.partner)
+
+    def view(self, track: Track, name: str) -> View:
+        sample = self.sample_of(track)
+        view = view_named(sample, name)
+        if view.size != track.source_size:
+            raise RecipeError(
+                f"the plan is for a picture of {track.source_size}, "
+                f"but '{sample.key}' is {view.size}"
+            )
+        return view
+
+
+def view_named(sample: Sample, name: str) -> View:
+    if name not in sample.views:
+        raise RecipeError(f"'{sample.key}' has no view '{name}', only {', '.join(sample.views)}")
+    return sample.views[name]

@@ -1,0 +1,81 @@
+"""What a draw yields: plain data that says exactly what happens to a view."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from visionmill._geometry.chain import Chain
+from visionmill._geometry.moves import Fill, Move
+from visionmill._runtime.arrays import Size
+from visionmill._runtime.lazy import lazy
+
+# Rings; a point inside an odd number of them is in the region.
+Region: TypeAlias = tuple[tuple[tuple[float, float], ...], ...]
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A pixel op, by its registered name, with the values drawn for it."""
+
+    op: str
+    values: dict[str, Any]
+    kind: Literal["filter"] = "filter"
+
+
+@dataclass(frozen=True)
+class Erase:
+    """Blank out these `x1 y1 x2 y2` windows with `fill`, or with noise from `seed` if None."""
+
+    windows: tuple[tuple[int, int, int, int], ...]
+    fill: Fill | None
+    seed: int = 0
+    kind: Literal["erase"] = "erase"
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """Lay another source, brought to this frame by its own track, over the picture.
+
+    It shows inside `region`; or everywhere at `weight`; or, with neither, wherever it has pixels.
+    """
+
+    track: Track
+    region: Region | None = None
+    weight: float | None = None
+    kind: Literal["overlay"] = "overlay"
+
+
+Step: TypeAlias = Move | Filter | Erase | Overlay
+
+
+@dataclass(frozen=True)
+class Track:
+    """One source and its steps, in recipe order. `partner` is its index among the partners."""
+
+    key: str
+    source_size: Size
+    steps: tuple[Step, ...]
+    partner: int | None = None
+
+    @lazy
+    def chain(self) -> Chain:
+        return Chain(self.source_size, moves_of(self.steps))
+
+    def then(self, steps: Sequence[Step]) -> Track:
+        return Track(self.key, self.source_size, (*self.steps, *steps), self.partner)
+
+    def until(self, count: int) -> Track:
+        return Track(self.key, self.source_size, self.steps[:count], self.partner)
+
+    def all_steps(self) -> Iterator[Step]:
+        """Its own steps, and those of the tracks laid over it."""
+        for step in self.steps:
+            yield step
+            if isinstance(step, Overlay):
+                yield from step.track.all_steps()
+
+
+def moves_of(steps: Sequence[Step]) -> list[Move]:
+    return [step for step in steps if not isinstance(step, (Filter, Erase, Overlay))]

@@ -1,0 +1,77 @@
+"""Process-wide settings. The command owns its process; the library never touches these."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib.util
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+
+from visionmill._runtime.errors import UsageError, VisionmillError, VisionmillWarning
+
+INTERRUPTED = 130
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def prepare(plugins: Sequence[str] | None = None) -> None:
+    # One picture per core is faster than all cores on one picture.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Large runs hold millions of small objects and no cycles; collecting often only costs time.
+    gc.set_threshold(200_000, 20, 100)
+    _keep_freed_memory()
+    import cv2
+
+    cv2.setNumThreads(0)
+    warnings.simplefilter("ignore", VisionmillWarning)  # jobs report these as problems
+    warnings.filterwarnings("ignore", module="PIL")
+    for path in plugins or ():
+        _run_plugin(path)
+
+
+@contextlib.contextmanager
+def stop_on_signals() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM asks for a clean stop; a second ends the process."""
+    stop = threading.Event()
+
+    def handle(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        # From another thread: the interrupted one may hold the event's lock.
+        threading.Thread(target=stop.set).start()
+
+    earlier = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from handing each picture's buffers back to the kernel, to be faulted in anew."""
+    if sys.platform == "linux":
+        import ctypes
+
+        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+            mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def _run_plugin(path: str) -> None:
+    if not os.path.isfile(path):
+        raise UsageError("there is no such plugin file", file=path)
+    name = "visionmill_plugin_" + os.path.splitext(os.path.basename(path))[0]
+    specification = importlib.util.spec_from_file_location(name, path)
+    if specification is None or specification.loader is None:
+        raise UsageError("a plugin must be a .py file", file=path)
+    module = sys.modules[name] = importlib.util.module_from_spec(specification)
+    try:
+        specification.loader.exec_module(module)
+    except VisionmillError:
+        raise
+    except Exception as error:
+        raise UsageError(f"the plugin failed: {error!r}; --debug shows where", file=path) from error

@@ -1,0 +1,145 @@
+"""Printing: answers and JSON go to standard output, everything else to standard error."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from visionmill._runtime.errors import Problem, VisionmillError
+
+_SHOWN_PER_KIND = {"warning": 3, "error": 50}
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def say(text: str) -> None:
+    print(_inert(text), file=sys.stderr)
+
+
+def finish(
+    result: Any, summary: str, as_json: bool, *, is_answer: bool = False, tell_problems: bool = True
+) -> int:
+    """Print a job's result, and return the exit status."""
+    if tell_problems:
+        tell(result.problems)
+    if as_json:
+        print(json.dumps(result, default=dataclasses.asdict))
+    if not is_answer:
+        say(summary)
+    elif not as_json:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(_inert(summary.rstrip()).encode(encoding, "backslashreplace").decode(encoding))
+    return int(any(problem.severity == "error" for problem in result.problems))
+
+
+def fail(error: Exception, as_json: bool) -> int:
+    if isinstance(error, VisionmillError):
+        problem = error.problem
+    elif hasattr(error, "format_message"):  # the argument parser's
+        problem = Problem("wrong-call", "error", "", error.format_message())
+    else:
+        message = f"unexpected {type(error).__name__}: {error}; --debug shows where"
+        problem = Problem("unexpected", "error", "", message)
+    if problem.message.startswith("Usage:") or not problem.message:
+        say(problem.message)
+    else:
+        say(f"error: {problem.message}")
+    if as_json:
+        print(json.dumps({"problems": [dataclasses.asdict(problem)]}))
+    return 2
+
+
+def tell(problems: Sequence[Problem]) -> None:
+    """Warnings, then errors; a long run of one kind is cut short."""
+    groups: dict[tuple[str, str], list[Problem]] = {}
+    for problem in sorted(problems, key=lambda problem: problem.severity == "error"):
+        groups.setdefault((problem.severity, problem.kind), []).append(problem)
+    for (severity, kind), group in groups.items():
+        shown = _SHOWN_PER_KIND[severity]
+        for problem in group[:shown]:
+            say(f"{severity}: {problem.message}")
+        if len(group) > shown:
+            say(f"{severity}: and {len(group) - shown:,} more of kind {kind}; --json lists all")
+
+
+def tally(result: Any) -> str:
+    parts = [f"{result.processed:,} processed", f"{result.unchanged:,} unchanged"]
+    parts += [
+        f"{getattr(result, n):,} {n}"
+        for n in ("skipped", "pruned", "pending")
+        if getattr(result, n)
+    ]
+    return "Sources: " + ", ".join(parts)
+
+
+class PassTeller:
+    """Tells what each pass of a watch did, and keeps quiet when it did nothing."""
+
+    def __init__(self) -> None:
+        self._pending = 0
+
+    def __call__(self, result: Any) -> None:
+        tell(result.problems)
+        if result.processed or result.skipped or result.pruned or result.pending != self._pending:
+            waiting = " (waiting for a label file, or for a copy to end)" if result.pending else ""
+            say(tally(result) + waiting)
+        self._pending = result.pending
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
+    """A bar on a terminal, shown only while there is work."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        "sources,",
+        progress.TimeRemainingColumn(),
+        "left",
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=5,
+    )
+    task = bar.add_task("")
+
+    def update(done: int, total: int) -> None:
+        if done == 0 < total:
+            bar.reset(task, total=total)
+            bar.start()
+        elif 0 < done == total:
+            bar.stop()
+        bar.update(task, completed=done)
+
+    try:
+        yield update
+    finally:
+        bar.stop()
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def largest(counts: Mapping[str, int]) -> str:
+    parts = [f"{name}: {number:,}" for name, number in list(counts.items())[:5]]
+    return ", ".join(parts) + (", ..." if len(counts) > len(parts) else "")
+
+
+def table(rows: Mapping[str, str]) -> str:
+    width = max(map(len, rows))
+    return "\n".join(f"{name:{width}}  {value}" for name, value in rows.items())
+
+
+def _inert(text: str) -> str:
+    """File and class names must not steer the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)

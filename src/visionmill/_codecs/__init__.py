@@ -1,0 +1,1 @@
+"""One file's bytes to arrays or text, and back."""

@@ -1,0 +1,182 @@
+"""Picture files to upright arrays, and back."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from visionmill._codecs import jpeg, tiff
+from visionmill._runtime.arrays import SIZE_LIMIT, Array, Size, to_8_bits, within_size_limit
+from visionmill._runtime.errors import InputError, RecipeError, VisionmillError
+
+MAX_PICTURE_BYTES = 2000 << 20
+
+# "rgb": grey and palettes become three bands and alpha is dropped; bit depth is kept.
+# "rgb8": the same, in 8 bits. "stored": the file's own bands.
+PixelMode = Literal["rgb", "rgb8", "stored"]
+
+FILE_TYPES = {
+    **dict.fromkeys(("jpg", "jpeg", "jfif", "jpe", "mpo"), "jpeg"),
+    **dict.fromkeys(("tif", "tiff"), "tiff"),
+    **{name: name for name in ("png", "webp", "bmp")},
+}
+_EXIF_ORIENTATION = 0x0112
+_PNG_BIT_DEPTH_AT = 24
+
+
+def file_type_of_name(name: str) -> str | None:
+    return FILE_TYPES.get(name.rpartition(".")[2].lower())
+
+
+class EncodedPicture:
+    """A picture file whose header has been read. The content decides its type, not the name."""
+
+    def __init__(self, content: bytes, file: str, mode: PixelMode = "rgb") -> None:
+        self.content = content
+        self.file = file
+        self._mode = mode
+        with self._blaming_the_file():
+            self.file_type = _file_type_of_content(content)
+            self.stored_size, self.orientation, self._colour = self._read_header()
+        width, height = self.stored_size
+        if not within_size_limit(self.stored_size):
+            cause = f"the picture is {width} x {height}; {SIZE_LIMIT}"
+            raise InputError(cause, file=file, kind="too-large")
+        self.size: Size = (height, width) if self.orientation >= 5 else (width, height)
+
+    @property
+    def is_grey(self) -> bool:
+        return self._colour in ("1", "L", "LA", "I", "I;16", "I;16B", "F")
+
+    def decode(self) -> Array:
+        with self._blaming_the_file():
+            pixels = self._decode_stored()
+            if pixels.shape[1::-1] != self.stored_size:
+                raise ValueError("its header and its pixels differ in size")
+        if pixels.ndim == 2:
+            pixels = pixels[:, :, None]
+        if self._mode != "stored":
+            if self._colour != tiff.BANDS and pixels.shape[2] in (2, 4):
+                pixels = pixels[:, :, :-1]
+            if pixels.shape[2] == 1:
+                pixels = np.repeat(pixels, 3, axis=2)
+        if self._mode == "rgb8":
+            pixels = to_8_bits(pixels)
+        return np.ascontiguousarray(_upright(pixels, self.orientation))
+
+    def _open(self) -> Image.Image:
+        return _pillow_reader(self.file_type)(io.BytesIO(self.content))  # type: ignore[no-any-return]
+
+    def _read_header(self) -> tuple[Size, int, str]:
+        if self.file_type == "tiff":
+            return tiff.read_header(self.content)
+        picture = self._open()
+        return picture.size, _orientation(picture.info.get("exif")), picture.mode
+
+    def _decode_stored(self) -> Array:
+        if self.file_type == "tiff":
+            return tiff.decode(self.content)
+        if self.file_type == "jpeg" and self._colour != "CMYK":
+            pixels = jpeg.decode(self.content)
+            if pixels is not None:
+                return pixels[:, :, 0] if self._mode == "stored" and self.is_grey else pixels
+        picture = self._open()
+        picture.load()
+        if self.file_type == "png" and self.content[_PNG_BIT_DEPTH_AT] == 16:
+            if picture.mode.startswith("I"):
+                return np.asarray(picture).astype(np.uint16)
+            # Pillow has checked the file, but it cuts colour to 8 bits.
+            deep = cv2.imdecode(np.frombuffer(self.content, np.uint8), cv2.IMREAD_UNCHANGED)
+            return np.asarray(deep[:, :, [2, 1, 0, 3][: deep.shape[2]]])
+        if picture.mode == "P" and self._mode != "stored":
+            picture = picture.convert("RGBA")
+        elif picture.mode in ("1", "CMYK"):
+            picture = picture.convert("L" if picture.mode == "1" else "RGB")
+        return np.asarray(picture)
+
+    @contextlib.contextmanager
+    def _blaming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except VisionmillError:
+            raise
+        except Exception as error:  # decoders raise whatever the damage happens to trip
+            cause = f"cannot read the picture: {error}; replace or remove the file"
+            raise InputError(cause, file=self.file, kind="broken-picture") from error
+
+
+def encode_picture(image: Array, file_type: str, quality: int) -> bytes:
+    """`quality` applies to JPEG and WebP; the other types are lossless."""
+    bands = image.shape[2]
+    if file_type == "tiff":
+        return tiff.encode(image)
+    types = (np.uint8, np.uint16) if file_type == "png" else (np.uint8,)
+    if image.dtype not in types or bands not in (1, 3):
+        raise RecipeError(f"a {file_type} file cannot hold {bands} bands of {image.dtype}")
+    if file_type == "jpeg":
+        return jpeg.encode(image, quality)
+    options = [cv2.IMWRITE_WEBP_QUALITY, quality] if file_type == "webp" else []
+    ordered = cv2.cvtColor(image, cv2.COLOR_RGB2BGR) if bands == 3 else image
+    written, content = cv2.imencode(f".{file_type}", ordered, options)
+    if not written:
+        raise RecipeError(f"a {file_type} file cannot hold a picture of {image.shape[1::-1]}")
+    return bytes(content)
+
+
+def _file_type_of_content(content: bytes) -> str:
+    if content.startswith(b"\xff\xd8\xff"):
+        return "jpeg"
+    if content.startswith(b"\x89PNG"):
+        return "png"
+    if content.startswith(b"RIFF") and content[8:12] == b"WEBP":
+        return "webp"
+    if content.startswith(b"BM"):
+        return "bmp"
+    if content.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+        return "tiff"
+    if content.startswith(b"version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer, which `git lfs pull` turns into the picture")
+    raise ValueError("it is not JPEG, PNG, WebP, BMP or TIFF" if content else "it is empty")
+
+
+def _pillow_reader(file_type: str) -> Any:
+    # Not `Image.open`: that applies Pillow's pixel limit, a global that is the host's to set.
+    if file_type == "jpeg":
+        from PIL.JpegImagePlugin import JpegImageFile
+
+        return JpegImageFile
+    from PIL import BmpImagePlugin, PngImagePlugin, WebPImagePlugin
+
+    return {
+        "png": PngImagePlugin.PngImageFile,
+        "webp": WebPImagePlugin.WebPImageFile,
+        "bmp": BmpImagePlugin.BmpImageFile,
+    }[file_type]
+
+
+def _orientation(exif: bytes | None) -> int:
+    if not exif:
+        return 1
+    tags = Image.Exif()
+    try:
+        tags.load(exif)
+        value = tags.get(_EXIF_ORIENTATION, 1)
+    except Exception:  # viewers show a picture with damaged EXIF as it is stored
+        return 1
+    return int(value) if value in range(1, 9) else 1
+
+
+def _upright(pixels: Array, orientation: int) -> Array:
+    if orientation >= 5:
+        pixels = pixels.transpose(1, 0, 2)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return pixels

@@ -1,0 +1,1 @@
+"""Dataset layouts: files to samples, and back."""

@@ -1,0 +1,96 @@
+"""Opening a dataset."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterator
+
+from visionmill._codecs.pictures import PixelMode
+from visionmill._formats.base import Entry, LabelFrame, Reader, ReadOptions, Task
+from visionmill._formats.splits import split_of_name
+from visionmill._formats.yolo.reader import open_yolo
+from visionmill._model.sample import Sample
+from visionmill._runtime.errors import InputError, Problem, UsageError, suggest
+from visionmill._runtime.lazy import lazy
+
+
+class Dataset:
+    """A sequence of samples, sorted by key, from `vm.open`. Each is read when it is asked for."""
+
+    def __init__(self, reader: Reader, entries: list[Entry]) -> None:
+        self._reader = reader
+        self._entries = entries
+        self._problems = dict.fromkeys(reader.problems)
+
+    @property
+    def format(self) -> str:
+        return self._reader.format
+
+    @lazy
+    def classes(self) -> list[str]:
+        """The names that `instances.classes` index; the numbers, if the dataset gives no names."""
+        return list(self._reader.class_names or map(str, range(self._reader.count_classes())))
+
+    @property
+    def problems(self) -> list[Problem]:
+        """Warnings about the layout, and about the samples read so far."""
+        return list(self._problems)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: int) -> Sample:
+        """Raises `InputError`, naming file and line, for a broken sample."""
+        entry = self._entries[operator.index(index)]
+        loaded = self._reader.parse(entry, self._reader.read(entry))
+        self._problems.update(dict.fromkeys(loaded.problems))
+        return loaded.sample
+
+    def __iter__(self) -> Iterator[Sample]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Dataset({self._reader.storage.address()!r}, {self.format}, {len(self)} samples)"
+
+
+def open(
+    source: str | os.PathLike[str],
+    split: str | None = None,
+    *,
+    pixels: PixelMode = "rgb",
+    label_frame: LabelFrame = "upright",
+    task: Task | None = None,
+) -> Dataset:
+    """Open a YOLO dataset by its folder or its data.yaml.
+
+    split: only the pictures listed under `train`, `val` or `test`.
+    pixels: `rgb` gives three bands at the file's bit depth, `rgb8` in 8 bits, and `stored` the
+        file's own bands. A TIFF of several data bands always keeps them.
+    label_frame: `stored` if labels were drawn on pictures as stored, ignoring their EXIF turn.
+    task: `detect`, `segment`, `obb` or `pose`, where the rows do not tell.
+    """
+    reader = open_reader(source, ReadOptions(pixels, label_frame, task))
+    require_samples(reader)
+    if split is None:
+        return Dataset(reader, reader.entries)
+    name = split_of_name(split) or split
+    entries = [entry for entry in reader.entries if name in entry.splits]
+    if not entries:
+        present = {name for entry in reader.entries for name in entry.splits}
+        cause = f"there is no split '{split}'; {suggest(split, present)}"
+        raise UsageError(cause, file=reader.storage.address())
+    return Dataset(reader, entries)
+
+
+def open_reader(source: str | os.PathLike[str], options: ReadOptions) -> Reader:
+    """The one place that chooses a format."""
+    return open_yolo(os.fspath(source), options)
+
+
+def require_samples(reader: Reader) -> None:
+    if not reader.entries:
+        cause = "there are no pictures here (JPEG, PNG, WebP, BMP or TIFF)"
+        raise InputError(cause, file=reader.storage.address(), kind="no-pictures")
+    if reader.doubt:
+        raise InputError(reader.doubt, file=reader.storage.address(), kind="no-labels")

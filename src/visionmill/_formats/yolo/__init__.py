@@ -1,0 +1,1 @@
+"""YOLO: a text file of normalised rows per picture, and a data.yaml."""

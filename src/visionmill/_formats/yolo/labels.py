@@ -1,0 +1,165 @@
+"""YOLO rows to objects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from visionmill._formats.base import Task
+from visionmill._formats.yolo.config import MAX_CLASSES
+from visionmill._formats.yolo.rows import Row, broken
+from visionmill._geometry import rings
+from visionmill._model.instances import NO_INSTANCES, Instances
+from visionmill._model.shapes import Polygon
+from visionmill._runtime.arrays import Size
+from visionmill._runtime.errors import InputError, Problem, warning
+
+_ROUNDING = 1e-3  # an edge this far out, as a share of the picture, is only rounding
+_FARTHEST = 1.0  # a value farther out than this is not a share at all
+_PICTURE_EDGES = ((1, 0, 0), (0, 1, 0), (-1, 0, 1), (0, -1, 1))
+_Box = tuple[float, float, float, float]
+
+
+@dataclass(frozen=True)
+class RowKind:
+    """What rows of more than five values hold: polygons, unless this says otherwise."""
+
+    oriented: bool = False
+    keypoint_shape: tuple[int, int] | None = None
+    keypoint_pairs: tuple[tuple[int, int], ...] | None = None
+
+
+def guess_kind(rows: Iterable[Row], task: Task | None, file: str) -> RowKind:
+    """The kind of a dataset whose data.yaml has no `kpt_shape`, from some of its rows."""
+    long_rows = [row.values for row in rows if len(row.values) > 6]
+    lengths = {len(values) for values in long_rows}
+    if task in ("detect", "segment", "obb") or (task is None and len(lengths) != 1):
+        return RowKind(oriented=task == "obb")
+    extra = max(lengths, default=0) - 5
+    has_flags = extra % 3 == 0 and all({*values[7::3]} <= {0, 1, 2} for values in long_rows)
+    if len(lengths) == 1 and has_flags and any(2 in values[7::3] for values in long_rows):
+        return RowKind(keypoint_shape=(extra // 3, 3))
+    if task == "pose" or (len(long_rows) > 2 and all(map(_is_box_around_points, long_rows))):
+        cause = (
+            "the rows look like keypoints; add kpt_shape to data.yaml, or set the task to segment"
+        )
+        raise InputError(cause, file=file, kind="ambiguous-labels")
+    return RowKind(oriented=lengths == {9})
+
+
+def to_instances(
+    rows: list[Row], kind: RowKind, size: Size, class_count: int | None, file: str
+) -> tuple[Instances, list[Problem]]:
+    """Raises `InputError` for a row that has no one obvious repair."""
+    problems: list[Problem] = []
+    classes, boxes, extras = [], [], []
+    for row in rows:
+        _check(row, kind, class_count, file)
+        (left, top, right, bottom), extra = _read_shape(row.values, kind)
+        if right == left or bottom == top:
+            cause = "the object has no width or height, and was left out"
+            problems.append(warning("empty-box", file, cause, row.line))
+            continue
+        if left >= 1 or top >= 1 or right <= 0 or bottom <= 0:
+            raise broken("the object lies wholly outside the picture", file, row.line)
+        box = max(left, 0), max(top, 0), min(right, 1), min(bottom, 1)
+        overshoot = max(-left, -top, right - 1, bottom - 1)
+        if overshoot > 0 and extra and not (kind.oriented or kind.keypoint_shape):
+            extra = _clipped(extra)
+            if not extra:
+                raise broken("the object lies wholly outside the picture", file, row.line)
+            box = rings.bounds(extra)
+        # An oriented box on the picture's edge rightly has a corner beyond it.
+        if overshoot > _ROUNDING and not kind.oriented:
+            cause = f"the object reaches {overshoot:.1%} past the picture's edge, and was clipped"
+            problems.append(warning("box-outside", file, cause, row.line))
+        if kind.keypoint_shape and _hide_stray_keypoints(extra):
+            cause = "a keypoint outside the picture was marked absent"
+            problems.append(warning("keypoint-outside", file, cause, row.line))
+        classes.append(int(row.values[0]))
+        boxes.append(box)
+        extras.append(extra)
+    pixels = (np.array(boxes).reshape(-1, 4) * (*size, *size)).astype(np.float32)
+    columns = _extra_columns(extras, kind, size)
+    return NO_INSTANCES._with(
+        boxes=pixels, classes=np.array(classes, np.int64), **columns
+    ), problems
+
+
+def _check(row: Row, kind: RowKind, class_count: int | None, file: str) -> None:
+    index, *values = row.values
+    count, shape = len(row.values), kind.keypoint_shape
+    cause = None
+    if shape and count != 5 + shape[0] * shape[1]:
+        cause = f"there are {count} values, but kpt_shape calls for {5 + shape[0] * shape[1]}"
+    elif kind.oriented and count not in (5, 9):
+        cause = f"there are {count} values, not an oriented box's 9; for polygons set task segment"
+    elif not shape and (count < 5 or count % 2 == 0):
+        hint = "; remove the score or track id at the end" if count == 6 else ""
+        cause = f"there are {count} values; a box has 5, a polygon 7, 9, 11 or more{hint}"
+    elif not (index.is_integer() and 0 <= index < MAX_CLASSES):
+        cause = f"the class is {index:g}; it must be a whole number from 0 to {MAX_CLASSES - 1:,}"
+    elif class_count is not None and index >= class_count:
+        cause = f"the class is {index:g}, but only 0 to {class_count - 1} have names"
+    elif (shape or count == 5) and min(values[2:4]) < 0:
+        cause = "the width or height is negative"
+    else:
+        if shape:  # an absent keypoint may hold anything
+            values = values[:4]
+        if abs(worst := max(values, key=lambda value: abs(value - 0.5)) - 0.5) > 0.5 + _FARTHEST:
+            cause = f"{worst + 0.5:g} is not a share from 0 to 1; divide by the picture's size"
+    if cause:
+        raise broken(cause, file, row.line)
+
+
+def _read_shape(values: list[float], kind: RowKind) -> tuple[_Box, Any]:
+    """The row's box, and its points if it has any."""
+    if len(values) > 5 and not kind.keypoint_shape:
+        ring = list(zip(values[1::2], values[2::2], strict=True))
+        return rings.bounds(ring), ring
+    _, x, y, width, height, *rest = values
+    box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+    if not kind.keypoint_shape:
+        return box, None
+    points = np.array(rest).reshape(kind.keypoint_shape)
+    if points.shape[1] == 2:  # without flags, (0, 0) and negative places mean absent
+        points = np.column_stack([points, 2 * ((points >= 0).all(axis=1) & points.any(axis=1))])
+    return box, points
+
+
+def _clipped(ring: rings.Ring) -> rings.Ring:
+    for edge in _PICTURE_EDGES:
+        ring = rings.clip(ring, edge)
+    return [(min(max(x, 0), 1), min(max(y, 0), 1)) for x, y in ring]
+
+
+def _hide_stray_keypoints(points: Any) -> bool:
+    outside = (abs(points[:, :2] - 0.5) > 0.5 + _ROUNDING).any(axis=1)
+    stray = bool((points[outside, 2] > 0).any())
+    points[outside | (points[:, 2] <= 0)] = 0
+    points[:, :2] = points[:, :2].clip(0, 1)
+    return stray
+
+
+def _extra_columns(extras: list[Any], kind: RowKind, size: Size) -> dict[str, Any]:
+    if kind.keypoint_shape:
+        points = np.array(extras).reshape(-1, kind.keypoint_shape[0], 3) * (*size, 1)
+        return {"keypoints": points.astype(np.float32), "keypoint_pairs": kind.keypoint_pairs}
+    if kind.oriented:
+        corners = np.array([ring or [(np.nan, np.nan)] * 4 for ring in extras]).reshape(-1, 4, 2)
+        return {"oriented_boxes": (corners * size).astype(np.float32)}
+    if not any(extras):
+        return {}
+    return {"polygons": tuple(ring and Polygon(np.array(ring) * size) for ring in extras)}
+
+
+def _is_box_around_points(values: list[float]) -> bool:
+    _, x, y, width, height, *rest = values
+    points = [(px, py) for px, py in zip(rest[::2], rest[1::2], strict=False) if px > 0 or py > 0]
+    inside = all(abs(px - x) <= 0.55 * width and abs(py - y) <= 0.55 * height for px, py in points)
+    # In a polygon, the second point is near the first; here it would be the box's size.
+    fits = x - width / 2 > -0.01 and x + width / 2 < 1.01 and abs(y - 0.5) + height / 2 < 0.51
+    return inside and fits and max(abs(x - width), abs(y - height)) > 0

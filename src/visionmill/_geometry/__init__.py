@@ -1,0 +1,1 @@
+"""Moving pixels and labels through a chain of geometric moves."""

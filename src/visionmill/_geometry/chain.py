@@ -1,0 +1,174 @@
+"""Moves in a row, seen as one mapping from a source to an output."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from visionmill._geometry import matrices, rings
+from visionmill._geometry.matrices import Matrix
+from visionmill._geometry.moves import Fill, Move, Warp
+from visionmill._geometry.rings import Ring
+from visionmill._runtime.arrays import Array, Size
+from visionmill._runtime.lazy import lazy
+
+# Outlines that a distortion bends get a point every so many pixels.
+_FRAME_STEP = 6.0
+
+
+class Mapping(Protocol):
+    """What labels and pixels need to know in order to move."""
+
+    size: Size
+    matrix: Matrix | None  # None if a distortion bends straight lines
+    mirrors: bool
+
+    @property
+    def support(self) -> Ring:
+        """The part of the source that reaches the output."""
+
+    @property
+    def footprint(self) -> Ring:
+        """Where the support lands in the output."""
+
+    def forward(self, x: Array, y: Array) -> tuple[Array, Array]: ...
+
+    def backward(self, x: Array, y: Array) -> tuple[Array, Array]: ...
+
+
+class Padding(NamedTuple):
+    """The output outside `ring` takes `fill`."""
+
+    ring: Ring
+    fill: Fill
+
+
+class Chain:
+    """What any one move cuts away stays away, even if a later move makes room for it again."""
+
+    def __init__(self, source_size: Size, moves: Sequence[Move]) -> None:
+        self.source_size = source_size
+        self.moves = tuple(moves)
+        self.size = moves[-1].size if moves else source_size
+        warps = [move.matrix for move in moves if isinstance(move, Warp)]
+        product = matrices.compose(*warps) if warps else matrices.IDENTITY
+        self.matrix = product if len(warps) == len(moves) else None
+        self.mirrors = matrices.determinant(product) < 0
+
+    def forward(self, x: Array, y: Array) -> tuple[Array, Array]:
+        for move in self._fused:
+            x, y = move.forward(x, y)
+        return x, y
+
+    def backward(self, x: Array, y: Array) -> tuple[Array, Array]:
+        for move in reversed(self._fused):
+            x, y = move.backward(x, y)
+        return x, y
+
+    @property
+    def support(self) -> Ring:
+        return self._traced[0]
+
+    @lazy
+    def footprint(self) -> Ring:
+        return self.paddings[0].ring if self._traced[1] else rings.rectangle(0, 0, *self.size)
+
+    @lazy
+    def paddings(self) -> list[Padding]:
+        """Innermost first: paint them in this order."""
+        return [
+            Padding(_push(ring, self.moves[at:]), self.moves[at].fill)
+            for at, ring in reversed(self._traced[1])
+        ]
+
+    def pull_back(self, ring: Ring) -> Ring:
+        """The part of the source that lands inside a ring of the output."""
+        return self._trace(ring)[0]
+
+    @lazy
+    def _fused(self) -> Sequence[Move]:
+        return self.moves if self.matrix is None else [Warp(self.matrix, self.size)]
+
+    @lazy
+    def _traced(self) -> tuple[Ring, list[tuple[int, Ring]]]:
+        return self._trace(rings.rectangle(0, 0, *self.size))
+
+    def _trace(self, ring: Ring) -> tuple[Ring, list[tuple[int, Ring]]]:
+        """Carry a ring back to the source, noting each move whose input did not fill it."""
+        padded: list[tuple[int, Ring]] = []
+        for at in reversed(range(len(self.moves))):
+            move = self.moves[at]
+            ring, was_cut = _pull(ring, move, self.moves[at - 1].size if at else self.source_size)
+            if was_cut:
+                if padded and self.moves[padded[-1][0]].fill == move.fill:
+                    padded.pop()
+                padded.append((at, ring))
+        return (ring if abs(rings.signed_area(ring)) > rings.SLACK else ()), padded
+
+
+class Inverse:
+    """A chain read from its output back to its source."""
+
+    def __init__(self, chain: Chain) -> None:
+        self.size = chain.source_size
+        self.matrix = None if chain.matrix is None else matrices.invert(chain.matrix)
+        self.mirrors = chain.mirrors
+        self.support, self.footprint = chain.footprint, chain.support
+        self.forward, self.backward = chain.backward, chain.forward
+
+
+def move_points(mapping: Mapping, points: ArrayLike) -> Array:
+    """`... x 2` points of the source, in the output."""
+    points = np.asarray(points, np.float64)
+    return np.stack(mapping.forward(points[..., 0], points[..., 1]), axis=-1)
+
+
+def local_scale(mapping: Mapping) -> tuple[float, float]:
+    """Output pixels per source pixel along the source's x and y, in the middle of what is seen."""
+    matrix = mapping.matrix
+    if matrix is not None and matrices.is_affine(matrix):
+        return math.hypot(matrix[0], matrix[3]), math.hypot(matrix[1], matrix[4])
+    left, top, right, bottom = rings.bounds(mapping.support)
+    middle = np.mean(mapping.support, axis=0)
+    reach = np.array([right - left, bottom - top]) / 8
+    west, north, east, south = move_points(
+        mapping, middle + np.array([[-1, 0], [0, -1], [1, 0], [0, 1]]) * reach
+    )
+    return math.dist(west, east) / (2 * reach[0]), math.dist(north, south) / (2 * reach[1])
+
+
+def _pull(ring: Ring, move: Move, input_size: Size) -> tuple[Ring, bool]:
+    """A ring of the move's output, in its input frame and clipped to it."""
+    if not ring:
+        return ring, False
+    if isinstance(move, Warp):
+        inverse = matrices.invert(move.matrix)
+    else:
+        x, y = move.backward(*rings.densify(ring, _FRAME_STEP).T)
+        ring, inverse = list(zip(x.tolist(), y.tolist(), strict=True)), matrices.IDENTITY
+    # Clipping before the division also drops what lies past a perspective's horizon.
+    a, b, c, d, e, f, g, h, i = inverse
+    width, height = input_size
+    clipped = ring
+    for plane in (
+        (a, b, c),
+        (d, e, f),
+        (width * g - a, width * h - b, width * i - c),
+        (height * g - d, height * h - e, height * i - f),
+    ):
+        clipped = rings.clip(clipped, plane)
+    return rings.transform(clipped, inverse), clipped is not ring
+
+
+def _push(ring: Ring, moves: Sequence[Move]) -> Ring:
+    for move in moves:
+        if isinstance(move, Warp):
+            ring = rings.transform(ring, move.matrix)
+        elif ring:
+            x, y = move.forward(*rings.densify(ring, _FRAME_STEP).T)
+            ring = list(zip(x.tolist(), y.tolist(), strict=True))
+    return ring

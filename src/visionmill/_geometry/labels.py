@@ -1,0 +1,141 @@
+"""Moving a table of objects once, from the source, and deciding which of them stay."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from visionmill._geometry import bare_boxes
+from visionmill._geometry.bare_boxes import BoxRule
+from visionmill._geometry.chain import Mapping, move_points
+from visionmill._geometry.rings import Ring
+from visionmill._model.instances import Instances
+from visionmill._model.shapes import Polygon
+from visionmill._runtime.arrays import Array
+from visionmill._runtime.errors import VisionmillWarning
+
+if TYPE_CHECKING:
+    from visionmill._geometry.outlines import Sight
+
+NO_PAIRS = (
+    "keypoints are mirrored without a left/right table, so left and right are not swapped; give "
+    "keypoint_pairs (flip_idx in data.yaml), which may be empty if no keypoint has a side"
+)
+_NOTHING = 1e-3  # pixels: a box this thin is only rounding along an edge
+
+
+@dataclass(frozen=True)
+class LabelRules:
+    box_rule: BoxRule = "rounded"
+    min_visible: float = 0.25
+    min_size: float = 0.0
+    ignore_value: int = 255
+
+
+KEEP_ALL = LabelRules(min_visible=0.0)
+
+
+class Covers(NamedTuple):
+    """Regions of the source, each a list of rings, that limit what is seen of it."""
+
+    within: Sequence[Sequence[Ring]] = ()
+    pasted_over: Sequence[Sequence[Ring]] = ()
+    blanked: Sequence[Sequence[Ring]] = ()
+
+
+UNCOVERED = Covers()
+
+
+def move_instances(
+    instances: Instances, mapping: Mapping, rules: LabelRules, covers: Covers = UNCOVERED
+) -> Instances:
+    """The objects that are still seen, whole rows of them, in the output's coordinates."""
+    if not len(instances) or not mapping.support:
+        return instances[:0]
+    shaped = instances.polygons or instances.masks or instances.oriented_boxes is not None
+    columns: dict[str, Any] = {}
+    if shaped or any(covers) or mapping.matrix is None:
+        sight = _sight(mapping, covers)
+        boxes, share, columns = _move_shapes(instances, mapping, sight, rules.box_rule)
+    else:
+        boxes, share = bare_boxes.move_boxes(instances.boxes, mapping, rules.box_rule)
+        sight = None
+    if instances.keypoints is not None:
+        points = move_keypoints(instances.keypoints, mapping, covers, sight)
+        columns["keypoints"] = swap_sides(points, instances.keypoint_pairs, mapping)
+    boxes = np.minimum(np.maximum(boxes, 0), mapping.size * 2).astype(np.float32)
+    sides = boxes[:, 2:] - boxes[:, :2]
+    large_enough = np.minimum(sides[:, 0], sides[:, 1]) >= max(rules.min_size, _NOTHING)
+    kept = large_enough & (share >= max(rules.min_visible - 1e-6, 1e-9))
+    moved = instances._with(boxes=boxes, **columns)
+    return moved if kept.all() else moved[kept]
+
+
+def move_keypoints(
+    keypoints: Array, mapping: Mapping, covers: Covers = UNCOVERED, sight: Sight | None = None
+) -> Array:
+    """`... x 3` keypoints. One that is cut away becomes absent; one blanked out, hidden."""
+    inside, clear = (sight or _sight(mapping, covers)).shows(keypoints)
+    inside = inside & (keypoints[..., 2] > 0)
+    moved = np.zeros_like(keypoints)
+    moved[inside, :2] = np.clip(move_points(mapping, keypoints[inside, :2]), 0, mapping.size)
+    moved[..., 2] = np.where(clear, keypoints[..., 2], np.minimum(keypoints[..., 2], 1)) * inside
+    return moved
+
+
+def swap_sides(
+    keypoints: Array, pairs: Sequence[tuple[int, int]] | None, mapping: Mapping
+) -> Array:
+    """`N x K x 3` keypoints with left and right exchanged, if the mapping mirrors."""
+    if not mapping.mirrors or keypoints.shape[1] < 2:
+        return keypoints
+    if pairs is None:
+        warnings.warn(NO_PAIRS, VisionmillWarning, stacklevel=2)
+    order = list(range(keypoints.shape[1]))
+    for left, right in pairs or ():
+        order[left], order[right] = right, left
+    return keypoints[:, order]
+
+
+def _sight(mapping: Mapping, covers: Covers) -> Sight:
+    from visionmill._geometry.outlines import Sight  # shapely stays off the box-only path
+
+    return Sight(mapping, *covers)
+
+
+def _move_shapes(
+    instances: Instances, mapping: Mapping, sight: Sight, rule: BoxRule
+) -> tuple[Array, Array, dict[str, Any]]:
+    """Each object's box and share come from its truest shape: polygon, mask, then oriented box."""
+    count = len(instances)
+    boxes, share = np.zeros((count, 4)), np.zeros(count)
+    bare = np.ones(count, bool)
+    columns: dict[str, Any] = {}
+    if instances.oriented_boxes is not None:
+        fitted = columns["oriented_boxes"] = np.full((count, 4, 2), np.nan, np.float32)
+        for row in np.flatnonzero(np.isfinite(instances.oriented_boxes).all(axis=(1, 2))).tolist():
+            bare[row] = False
+            if moved := sight.move_oriented_box(instances.oriented_boxes[row]):
+                fitted[row], boxes[row], share[row] = moved
+    for name, move in (("masks", sight.move_mask), ("polygons", sight.move_polygon)):
+        if (shapes := getattr(instances, name)) is None:
+            continue
+        moved_shapes: list[Any] = [None] * count
+        for row, shape in enumerate(shapes):
+            if shape is not None:
+                bare[row] = False
+                found, share[row] = move(shape)
+                moved_shapes[row] = found
+                boxes[row] = 0 if found is None else found.box
+        columns[name] = tuple(moved_shapes)
+    if bare.any():
+        rule = bare_boxes.effective_rule(rule, mapping)
+        outlines = [Polygon(bare_boxes.outline(box, rule)) for box in instances.boxes[bare]]
+        for row, outline in zip(bare.nonzero()[0], outlines, strict=True):
+            found, share[row] = sight.move_polygon(outline)
+            boxes[row] = 0 if found is None else found.box
+    return boxes, share, columns

@@ -1,0 +1,226 @@
+"""Clipping and moving true shapes. This is the only module that loads shapely."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+import shapely
+from shapely.geometry.base import BaseGeometry
+
+from visionmill._geometry import rings
+from visionmill._geometry.chain import Mapping, local_scale, move_points
+from visionmill._geometry.resample import Patch, resample_window
+from visionmill._geometry.rings import Ring
+from visionmill._model.shapes import Mask, Polygon
+from visionmill._runtime.arrays import Array
+
+# Clipping leaves crumbs along shared edges; a part this small (in square pixels) is one.
+_CRUMB = 1e-3
+_CURVE_STEP = 2.0
+# How far outside the window a point may lie and still count as on its edge.
+_EDGE = 1e-3
+
+Shape = Sequence[Ring | Array]  # rings; a point inside an odd number of them is in the shape
+
+
+class Sight:
+    """What of a source is still seen, in the source's own coordinates.
+
+    window: what reaches the output and has not been pasted over.
+    clear: the part of the window that is not blanked out either.
+    """
+
+    def __init__(
+        self,
+        mapping: Mapping,
+        within: Sequence[Shape] = (),
+        pasted_over: Sequence[Shape] = (),
+        blanked: Sequence[Shape] = (),
+    ) -> None:
+        self._mapping = mapping
+        window = _region([mapping.support])
+        for shape in within:
+            window = window & _region(shape)
+        for shape in pasted_over:
+            window = window - _region(shape)
+        self._window = _solid(window)
+        self._clear = self._window
+        if blanked:
+            self._clear = _solid(self._window - shapely.union_all([*map(_region, blanked)]))
+        self._lenient_window = self._window.buffer(_EDGE, join_style="mitre")
+        shapely.prepare(self._lenient_window)
+
+    def shows(self, points: Array) -> tuple[Array, Array]:
+        """For `... x 2` points: whether each is in the window, and whether it is also clear."""
+        x, y = points[..., 0], points[..., 1]
+        inside = shapely.intersects_xy(self._lenient_window, x, y)
+        if self._clear is self._window:
+            return inside, inside
+        return inside, inside & shapely.intersects_xy(self._clear.buffer(_EDGE), x, y)
+
+    def move_polygon(self, polygon: Polygon) -> tuple[Polygon | None, float]:
+        """The seen part in the output, and the share of the whole that is clear."""
+        seen, share = self._seen(polygon)
+        return None if seen is None else self._moved(seen), share
+
+    def move_oriented_box(self, corners: Array) -> tuple[Array, Array, float] | None:
+        """Corners in the output, the upright box of the seen part, and the clear share."""
+        mapping = self._mapping
+        whole = Polygon(corners)
+        seen, share = self._seen(whole)
+        if seen is None:
+            return None
+        moved = self._moved(seen)
+        if mapping.matrix is not None and seen is whole:
+            fitted = moved.parts[0][0]
+        elif mapping.matrix is not None:
+            # Fitted where the box's own axes are known, which may reach past the frame.
+            fitted = move_points(mapping, _fit_along(corners, np.concatenate(seen.rings)))
+            if not self._is_before_horizon(corners):
+                fitted = cv2.boxPoints(cv2.minAreaRect(np.concatenate(moved.rings)))
+        else:
+            near = _fit_along(corners, np.concatenate(seen.rings))
+            middle = near.mean(axis=0)
+            axes = move_points(mapping, middle + (near - middle) / 2)
+            fitted = _fit_along(axes, np.concatenate(moved.rings))
+        # Keep the winding, which a mirror reverses.
+        return fitted[[1, 0, 3, 2]] if mapping.mirrors else fitted, moved.box, share
+
+    def move_mask(self, mask: Mask) -> tuple[Mask | None, float]:
+        """Only the pixels near the object are ever expanded."""
+        left, top, right, bottom = mask.box.astype(int).tolist()
+        near = shapely.box(left, top, right, bottom)
+        seen = _polygon(near & self._window)
+        if seen is None:
+            return None, 0.0
+        mapping, origin = self._mapping, (left - 1, top - 1)
+        pixels = np.pad(mask._patch((left, top, right, bottom)), 1)
+        share = 1.0
+        if not self._clear.covers(near):
+            clear = _stencil(_polygon(near & self._clear), origin, pixels.shape)
+            share = np.count_nonzero(pixels & clear) / mask.area
+        landing = self._moved(seen)
+        window = rings.pixel_window(rings.rectangle(*landing.box.tolist()), mapping.size)
+        if not share or not window[2]:
+            return None, 0.0
+        moved = resample_window(Patch(pixels[:, :, None], origin), mapping, window, nearest=True)
+        moved = moved[:, :, 0]
+        if not self._lenient_window.covers(near):
+            moved = moved & _stencil(landing, window[:2], moved.shape)
+        if not moved.any():
+            return None, 0.0
+        return Mask._from_patch(moved, window[:2], mapping.size), share
+
+    def _seen(self, polygon: Polygon) -> tuple[Polygon | None, float]:
+        """The part in the window (the same object if that is all), and the clear share."""
+        if self._clear is self._window and self._lenient_window.covers(shapely.box(*polygon.box)):
+            return polygon, 1.0
+        shape = _geometry(polygon)
+        if shape.area == 0:
+            return None, 0.0
+        share = (shape & self._clear).area / shape.area if self._clear is not self._window else None
+        if self._lenient_window.covers(shape):
+            return polygon, 1.0 if share is None else share
+        seen = shape & self._window
+        return _polygon(seen), seen.area / shape.area if share is None else share
+
+    def _moved(self, polygon: Polygon) -> Polygon:
+        return Polygon.join(
+            Polygon(self._moved_ring(part[0]), map(self._moved_ring, part[1:]))
+            for part in polygon.parts
+        )
+
+    def _moved_ring(self, ring: Array) -> Array:
+        mapping = self._mapping
+        if mapping.matrix is None:
+            dense = rings.densify(ring, _CURVE_STEP / max(local_scale(mapping)))
+            bent = move_points(mapping, dense)
+            simple = cv2.approxPolyDP(bent.astype(np.float32), 0.03, True)[:, 0]
+            moved = simple if len(simple) >= 3 else bent
+        else:
+            moved = move_points(mapping, ring)
+        return np.clip(moved, 0, mapping.size)
+
+    def _is_before_horizon(self, points: Array) -> bool:
+        assert self._mapping.matrix is not None
+        *slope, offset = self._mapping.matrix[6:]
+        nearest = (np.array(self._mapping.support) @ slope + offset).min()
+        return bool((points @ slope + offset).min() > nearest / 2)
+
+
+def trace(mask: Mask) -> Polygon | None:
+    """A mask's outline along the edges of its pixels."""
+    left, top, right, bottom = mask.box.astype(int).tolist()
+    if right == left:
+        return None
+    # Contours run through pixel centres; at twice the size those round to pixel corners.
+    doubled = mask._patch((left, top, right, bottom)).repeat(2, axis=0).repeat(2, axis=1)
+    contours, _ = cv2.findContours(doubled, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+    return _polygon(_region([(contour[:, 0] + 1) // 2 + (left, top) for contour in contours]))
+
+
+def union(polygons: Sequence[Polygon]) -> Polygon | None:
+    return _polygon(shapely.union_all([*map(_geometry, polygons)]))
+
+
+def overlap(polygon: Polygon, others: Sequence[Polygon]) -> list[float]:
+    """The share of each of `others` that `polygon` covers."""
+    cover = _geometry(polygon)
+    return [(cover & shape).area / max(shape.area, _CRUMB) for shape in map(_geometry, others)]
+
+
+def _fit_along(corners: Array, points: Array) -> Array:
+    """The smallest parallelogram around the points whose sides run as those of `corners` do."""
+    first, second, third, fourth = corners.astype(np.float64)
+    axes = np.array([second - first + third - fourth, fourth - first + third - second])
+    if abs(np.linalg.det(axes)) < _CRUMB:
+        return np.asarray(cv2.boxPoints(cv2.minAreaRect(points.astype(np.float32))))
+    along = points @ np.linalg.inv(axes)
+    fitted: Array = np.array(rings.rectangle(*along.min(axis=0), *along.max(axis=0))) @ axes
+    return fitted
+
+
+def _valid(shape: BaseGeometry) -> BaseGeometry:
+    if shape.is_valid:
+        return shape
+    return shapely.make_valid(shape, method="structure", keep_collapsed=False)
+
+
+def _geometry(polygon: Polygon) -> BaseGeometry:
+    parts = [_valid(shapely.Polygon(part[0], part[1:])) for part in polygon.parts]
+    return parts[0] if len(parts) == 1 else shapely.union_all(parts)
+
+
+def _region(shape: Shape) -> BaseGeometry:
+    parts = [_valid(shapely.Polygon(np.asarray(ring, float))) for ring in shape if len(ring) >= 3]
+    region = parts[0] if parts else shapely.Polygon()
+    for part in parts[1:]:
+        region = _solid(region ^ part)
+    return region
+
+
+def _parts(shape: Any) -> list[shapely.Polygon]:
+    if isinstance(shape, shapely.Polygon):
+        return [shape] if shape.area > _CRUMB else []
+    return [part for member in getattr(shape, "geoms", ()) for part in _parts(member)]
+
+
+def _solid(shape: BaseGeometry) -> BaseGeometry:
+    """Without the stray lines and points that set operations leave."""
+    return shape if isinstance(shape, shapely.Polygon) else shapely.MultiPolygon(_parts(shape))
+
+
+def _polygon(shape: BaseGeometry) -> Polygon | None:
+    parts = [
+        [shapely.get_coordinates(ring)[:-1] for ring in shapely.get_rings(part)]
+        for part in _parts(shape)
+    ]
+    return Polygon.join(Polygon(part[0], part[1:]) for part in parts) if parts else None
+
+
+def _stencil(polygon: Polygon | None, origin: tuple[int, int], shape: tuple[int, ...]) -> Array:
+    shifted = [ring - origin for ring in polygon.rings] if polygon else []
+    return rings.rasterise(shifted, (shape[1], shape[0]))

@@ -1,0 +1,215 @@
+"""Every warp of pixels goes through here, the one place that knows OpenCV's pixel centres."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from visionmill._geometry import matrices, rings
+from visionmill._geometry.chain import Mapping, local_scale
+from visionmill._geometry.matrices import Matrix
+from visionmill._geometry.rings import Window
+from visionmill._runtime.arrays import Array, Size, by_bands
+
+# Bilinear sampling skips source pixels below this scale, so the source is halved first.
+ALIASING_SCALE = 0.5 - 1e-9
+# A centre that falls on the line between two pixels belongs to the later one.
+_TIE_BREAK = 1e-3
+_MAP_TOLERANCE = 0.04  # pixels that an interpolated distortion map may be off
+_COARSE_STEP = 8
+_OPENCV_TYPES = (np.uint8, np.uint16, np.int16, np.float32, np.float64)
+
+
+class Patch(NamedTuple):
+    """Pixels that stand for part of a source: from `origin` on, each `step` source pixels wide."""
+
+    pixels: Array
+    origin: tuple[int, int] = (0, 0)
+    step: tuple[int, int] = (1, 1)
+
+    @property
+    def from_source(self) -> Matrix:
+        (x, y), (wide, high) = self.origin, self.step
+        return matrices.affine(1 / wide, 0.0, -x / wide, 0.0, 1 / high, -y / high)
+
+
+def resample(image: Array, mapping: Mapping, *, nearest: bool = False) -> Array:
+    """A new `H x W x C` array of the output. What lies outside the footprint is not defined."""
+    width, height = mapping.size
+    left, top, right, bottom = window = rings.pixel_window(mapping.footprint, mapping.size)
+    if right == 0 or not mapping.support:
+        return np.zeros((height, width, image.shape[2]), image.dtype)
+    patch = Patch(image) if nearest else _reduced(image, mapping)
+    covered = resample_window(patch, mapping, window, nearest=nearest)
+    if window == (0, 0, width, height):
+        return covered
+    margins = top, height - bottom, left, width - right
+    return by_bands(lambda bands: cv2.copyMakeBorder(bands, *margins, cv2.BORDER_CONSTANT), covered)
+
+
+def resample_map(values: Array, mapping: Mapping, fill: float) -> Array:
+    """An `H x W` map of labels by nearest neighbour, with `fill` where no source reaches."""
+    carrier = values if values.dtype in _OPENCV_TYPES else values.astype(np.float64)
+    carrier = np.ascontiguousarray(carrier)[:, :, None]
+    moved = resample(carrier, mapping, nearest=True)[:, :, 0].astype(values.dtype, copy=False)
+    moved[rings.rasterise([mapping.footprint], mapping.size, outside=True) > 0] = fill
+    return moved
+
+
+def resample_window(patch: Patch, mapping: Mapping, window: Window, *, nearest: bool) -> Array:
+    left, top, right, bottom = window
+    size = right - left, bottom - top
+    method = cv2.INTER_NEAREST if nearest else cv2.INTER_LINEAR
+    if mapping.matrix is None:
+        map_x, map_y = _distortion_maps(patch, mapping, window, _TIE_BREAK * nearest)
+        return _warp_bands(
+            lambda bands: cv2.remap(bands, map_x, map_y, method, None, cv2.BORDER_REPLICATE),
+            patch.pixels,
+            size,
+            worth_a_fourth_band=not nearest,
+        )
+    backward = matrices.compose(
+        matrices.translation(left, top), matrices.invert(mapping.matrix), patch.from_source
+    )
+    aligned = _on_whole_pixels(patch.pixels, backward, size, nearest)
+    if aligned is not None:
+        return aligned
+    return _warp_bands(
+        lambda bands: warp(bands, backward, size, nearest=nearest),
+        patch.pixels,
+        size,
+        worth_a_fourth_band=not nearest,
+    )
+
+
+def warp(
+    pixels: Array, backward: Matrix, size: Size, *, nearest: bool = False, out: Array | None = None
+) -> Array:
+    """Sample `pixels` where `backward` takes each output pixel's centre. Edges are repeated."""
+    # OpenCV puts pixel centres on integers; ours are on halves.
+    back = -0.5 + _TIE_BREAK * nearest
+    centred = matrices.compose(
+        matrices.translation(0.5, 0.5), backward, matrices.translation(back, back)
+    )
+    matrix = np.array(centred).reshape(3, 3)
+    flags = (cv2.INTER_NEAREST if nearest else cv2.INTER_LINEAR) | cv2.WARP_INVERSE_MAP
+    if matrices.is_affine(backward):
+        return np.asarray(
+            cv2.warpAffine(pixels, matrix[:2], size, out, flags, cv2.BORDER_REPLICATE)
+        )
+    return np.asarray(cv2.warpPerspective(pixels, matrix, size, out, flags, cv2.BORDER_REPLICATE))
+
+
+def halve(image: Array, x: bool = True, y: bool = True) -> Array:
+    """Each pixel the mean of two or four. An odd last row or column counts twice."""
+    height, width = image.shape[:2]
+    extra_x, extra_y = x * (width % 2), y * (height % 2)
+    size = (width + extra_x) // (1 + x), (height + extra_y) // (1 + y)
+
+    def halve_bands(bands: Array) -> Array:
+        if extra_x or extra_y:
+            bands = cv2.copyMakeBorder(bands, 0, extra_y, 0, extra_x, cv2.BORDER_REPLICATE)
+        # At exactly one half, bilinear is the mean too, and OpenCV's is faster along one axis.
+        method = cv2.INTER_AREA if x and y else cv2.INTER_LINEAR
+        return np.asarray(cv2.resize(bands, size, interpolation=method))
+
+    return by_bands(halve_bands, image)
+
+
+def _warp_bands(
+    function: Callable[[Array], Array], pixels: Array, size: Size, worth_a_fourth_band: bool
+) -> Array:
+    # OpenCV warps four bytes a pixel so much faster than three that converting pays.
+    is_rgb8 = pixels.shape[2] == 3 and pixels.dtype == np.uint8
+    if is_rgb8 and worth_a_fourth_band and pixels.size < 6 * size[0] * size[1]:
+        four = function(cv2.cvtColor(pixels, cv2.COLOR_RGB2RGBA))
+        return np.asarray(cv2.cvtColor(four, cv2.COLOR_RGBA2RGB))
+    return by_bands(function, pixels)
+
+
+def _reduced(image: Array, mapping: Mapping) -> Patch:
+    """The needed part of the source, halved until sampling it skips no pixel."""
+    scales = local_scale(mapping)
+    if min(scales) >= ALIASING_SCALE:
+        return Patch(image)
+    halvings_x, halvings_y = (max(0, math.ceil(math.log2(ALIASING_SCALE / s))) for s in scales)
+    step_x, step_y = 1 << halvings_x, 1 << halvings_y
+    left, top, right, bottom = rings.bounds(mapping.support)
+    # Cut on the reduced grid, so that the values are those of halving the whole source.
+    x, y = max(0, int(left // step_x) - 1) * step_x, max(0, int(top // step_y) - 1) * step_y
+    x_end, y_end = (int(right // step_x) + 2) * step_x, (int(bottom // step_y) + 2) * step_y
+    pixels = image[y:y_end, x:x_end]
+    for level in range(max(halvings_x, halvings_y)):
+        pixels = halve(pixels, level < halvings_x, level < halvings_y)
+    return Patch(pixels, (x, y), (step_x, step_y))
+
+
+def _on_whole_pixels(pixels: Array, backward: Matrix, size: Size, nearest: bool) -> Array | None:
+    """Crops, flips, quarter turns and plain resizes, by OpenCV's faster routines for them."""
+    if not matrices.keeps_axes(backward):
+        return None
+    a, b, c, d, e, f = backward[:6]
+    exact = (c, f, a * size[0] + b * size[1] + c, d * size[0] + e * size[1] + f)
+    x0, y0, x1, y1 = corners = [round(value) for value in exact]
+    if any(abs(value - whole) > rings.SLACK for value, whole in zip(exact, corners, strict=True)):
+        return None
+    if min(corners) < 0 or max(x0, x1) > pixels.shape[1] or max(y0, y1) > pixels.shape[0]:
+        return None
+    crop = pixels[min(y0, y1) : max(y0, y1), min(x0, x1) : max(x0, x1)]
+    transposes = abs(b) > abs(a)
+    unturned_size = size[::-1] if transposes else size
+    resizes = crop.shape[1::-1] != unturned_size
+    if resizes and nearest:
+        return None
+    if not (resizes or transposes or x1 < x0 or y1 < y0):
+        return crop.copy()
+
+    def arrange(bands: Array) -> Array:
+        if resizes:
+            bands = cv2.resize(bands, unturned_size, interpolation=cv2.INTER_LINEAR)
+        if x1 < x0 or y1 < y0:
+            bands = cv2.flip(bands, -1 if x1 < x0 and y1 < y0 else int(x1 < x0))
+        return cv2.transpose(bands) if transposes else bands
+
+    return by_bands(arrange, crop)
+
+
+def _distortion_maps(
+    patch: Patch, mapping: Mapping, window: Window, nudge: float
+) -> tuple[Array, Array]:
+    """Where each output pixel samples: computed on a coarse grid, as fine as the curves need."""
+    left, top, right, bottom = window
+    width, height = right - left, bottom - top
+    to_opencv = matrices.compose(patch.from_source, matrices.translation(nudge - 0.5, nudge - 0.5))
+
+    def maps_at(step: int, margin: int) -> list[Array]:
+        x = left + (np.arange(-margin, -(-width // step) + margin) + 0.5) * step
+        y = top + (np.arange(-margin, -(-height // step) + margin) + 0.5) * step
+        found = matrices.apply(to_opencv, *mapping.backward(x[None, :], y[:, None]))
+        return [values.clip(-1e6, 1e6).astype(np.float32) for values in found]
+
+    step = _COARSE_STEP
+    coarse = maps_at(step, 1)
+    # A grid distortion gives a row and a column, which cost nothing to compute in full.
+    while step > 1 and not any(1 in values.shape for values in coarse):
+        # Linear interpolation is off by an eighth of the second difference; at a kink, a quarter.
+        inner = [values[1:-1, 1:-1] for values in coarse]
+        bend = max(abs(np.diff(v, 2, axis)).max(initial=0) for v in inner for axis in (0, 1))
+        if bend / 4 <= _MAP_TOLERANCE:
+            full_size = coarse[0].shape[1] * step, coarse[0].shape[0] * step
+            map_x, map_y = (
+                cv2.resize(values, full_size)[step : step + height, step : step + width]
+                for values in coarse
+            )
+            return map_x, map_y
+        step //= 2
+        if step > 1:
+            coarse = maps_at(step, 1)
+    map_x, map_y = (
+        np.ascontiguousarray(np.broadcast_to(values, (height, width))) for values in maps_at(1, 0)
+    )
+    return map_x, map_y

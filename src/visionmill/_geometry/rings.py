@@ -1,0 +1,123 @@
+"""Closed outlines as lists of points: clipping, measuring and turning them into pixels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from visionmill._geometry.matrices import Matrix
+from visionmill._runtime.arrays import Array, Size
+
+Point: TypeAlias = tuple[float, float]
+Ring: TypeAlias = Sequence[Point]
+HalfPlane: TypeAlias = tuple[float, float, float]  # a x + b y + c >= 0 is inside
+Window: TypeAlias = tuple[int, int, int, int]  # left, top, right, bottom
+
+# Rounding in a chain of matrices stays far below this many pixels.
+SLACK = 1e-6
+_CURVE_STEP = 3.0
+
+
+def rectangle(left: float, top: float, right: float, bottom: float) -> Ring:
+    return ((left, top), (right, top), (right, bottom), (left, bottom))
+
+
+def clip(ring: Ring, plane: HalfPlane) -> Ring:
+    """The part of a ring inside a half-plane; the same object if that is all of it."""
+    a, b, c = plane
+    heights = [a * x + b * y + c for x, y in ring]
+    if not heights or min(heights) >= -SLACK:
+        return ring
+    kept = []
+    before, height_before = ring[-1], heights[-1]
+    for point, height in zip(ring, heights, strict=True):
+        if height * height_before < 0:
+            t = height_before / (height_before - height)
+            x, y = before
+            kept.append((x + t * (point[0] - x), y + t * (point[1] - y)))
+        if height >= 0:
+            kept.append(point)
+        before, height_before = point, height
+    return kept if len(kept) >= 3 else ()
+
+
+def transform(ring: Ring, matrix: Matrix) -> Ring:
+    a, b, c, d, e, f, g, h, i = matrix
+    return [
+        ((a * x + b * y + c) / (w := g * x + h * y + i), (d * x + e * y + f) / w) for x, y in ring
+    ]
+
+
+def signed_area(ring: Ring) -> float:
+    """Positive for a ring that runs clockwise as the picture is seen."""
+    edges = zip(ring, (*ring[1:], *ring[:1]), strict=True)
+    return sum([x0 * y1 - x1 * y0 for (x0, y0), (x1, y1) in edges]) / 2
+
+
+def bounds(ring: Ring) -> tuple[float, float, float, float]:
+    xs, ys = zip(*ring, strict=True)
+    return min(xs), min(ys), max(xs), max(ys)
+
+
+def pixel_window(ring: Ring, size: Size) -> Window:
+    """The pixels of a frame that a ring touches."""
+    if not len(ring):
+        return 0, 0, 0, 0
+    left, top, right, bottom = bounds(ring)
+    x, y = max(0, math.floor(left + SLACK)), max(0, math.floor(top + SLACK))
+    x_end, y_end = min(size[0], math.ceil(right - SLACK)), min(size[1], math.ceil(bottom - SLACK))
+    return (x, y, x_end, y_end) if x < x_end and y < y_end else (0, 0, 0, 0)
+
+
+def half_planes(convex: Ring) -> list[HalfPlane]:
+    """The half-planes whose intersection is this convex ring, scaled to measure pixels."""
+    turn = math.copysign(1, signed_area(convex))
+    planes = []
+    for (x0, y0), (x1, y1) in zip(convex, (*convex[1:], convex[0]), strict=True):
+        length = math.hypot(x1 - x0, y1 - y0)
+        if length > 1e-4:  # a shorter edge has no direction to trust
+            a, b = turn * (y0 - y1) / length, turn * (x1 - x0) / length
+            planes.append((a, b, -a * x0 - b * y0))
+    return planes
+
+
+def densify(ring: Ring | Array, step: float = _CURVE_STEP) -> Array:
+    """The ring with points added along its edges, so that they can follow a curve."""
+    start = np.asarray(ring, np.float64)
+    edge = np.roll(start, -1, axis=0) - start
+    pieces = np.ceil(np.hypot(*edge.T) / step).clip(min=1).astype(np.intp)
+    owner = np.repeat(np.arange(len(start)), pieces)
+    along = (np.arange(len(owner)) - (np.cumsum(pieces) - pieces)[owner]) / pieces[owner]
+    dense: Array = start[owner] + along[:, None] * edge[owner]
+    return dense
+
+
+def rasterise(rings: Iterable[Ring | Array], size: Size, *, outside: bool = False) -> Array:
+    """`H x W` uint8: 255 where a pixel's centre is inside an odd number of the rings.
+
+    Exact, where `cv2.fillPoly` also paints every pixel that the outline passes.
+    """
+    width, height = size
+    crossings = [_row_crossings(ring, size) for ring in rings if len(ring)]
+    edges = np.concatenate([(0, width * height), *crossings]).astype(np.intp)
+    edges.sort()
+    values = np.zeros(len(edges) - 1, np.uint8)
+    values[0 if outside else 1 :: 2] = 255
+    return values.repeat(edges[1:] - edges[:-1]).reshape(height, width)
+
+
+def _row_crossings(ring: Ring | Array, size: Size) -> Array:
+    """For each crossing of a row of pixel centres, the flat index of the next pixel."""
+    x, y = np.array([*ring, ring[0]], np.float64).T - (0.5 + SLACK)
+    row = np.minimum(np.maximum(np.ceil(y), 0), size[1]).astype(np.intp)
+    count = abs(row[1:] - row[:-1])
+    slope = (x[1:] - x[:-1]) / (y[1:] - y[:-1] + (count == 0) * 1e30)
+    first = np.minimum(row[1:], row[:-1]) - (count.cumsum() - count)
+    rows = first.repeat(count)
+    rows += np.arange(len(rows))
+    columns = np.ceil((x[:-1] - slope * y[:-1]).repeat(count) + slope.repeat(count) * rows)
+    flat: Array = np.minimum(np.maximum(columns, 0), size[0]) + rows * size[0]
+    return flat

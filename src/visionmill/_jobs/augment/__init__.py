@@ -1,0 +1,1 @@
+"""`visionmill augment`: a labelled folder to a larger one."""

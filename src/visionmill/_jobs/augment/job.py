@@ -1,0 +1,97 @@
+"""The `augment` function: its arguments, and what it refuses before any work."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from visionmill._augment.op import PixelOp
+from visionmill._augment.recipe import Recipe, resolve
+from visionmill._formats.base import LabelFrame, Reader, ReadOptions, Task
+from visionmill._formats.dataset import open_reader, require_samples
+from visionmill._jobs.augment.making import Settings
+from visionmill._jobs.augment.run import AugmentResult, Run
+from visionmill._jobs.augment.watch import Watcher
+from visionmill._jobs.ledger import Ledger
+from visionmill._jobs.placement import check_apart, real_path
+from visionmill._runtime.errors import RecipeError, UsageError, suggest, whole_number
+from visionmill._runtime.executors import make_executor
+from visionmill._runtime.storage import open_storage
+
+MAX_VARIANTS = 10_000
+
+
+def augment(
+    src: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    n: int = 7,
+    recipe: Recipe | str | os.PathLike[str] = "default",
+    size: int | None = None,
+    seed: int = 0,
+    quality: int = 95,
+    workers: int | None = None,
+    prune: bool = False,
+    verify: bool = False,
+    watch: bool = False,
+    interval: float = 120.0,
+    task: Task | None = None,
+    label_frame: LabelFrame = "upright",
+    backend: str = "cpu",
+    executor: str = "threads",
+    stop: threading.Event | None = None,
+    on_progress: Callable[[int, int], None] | None = None,
+    on_pass: Callable[[AugmentResult], None] | None = None,
+) -> AugmentResult:
+    """Write each original of `src`, and `n` variants of each training picture, into `out`.
+
+    Run it again and it does only what is new, changed or missing. A broken sample is skipped and
+    named in the result's `problems`. The arguments are the command's flags, and:
+
+    stop: set it from another thread to end the run cleanly.
+    on_progress: called with (sources done, sources to do).
+    on_pass: with `watch`, called after each look at the source, with what that look did.
+    """
+    started = time.perf_counter()
+    settings = Settings(
+        _writable(resolve(recipe, size)),
+        whole_number("n", n, 0, MAX_VARIANTS),
+        whole_number("seed", seed, -(2**63), 2**64),
+        whole_number("quality", quality, 1, 100),
+    )
+    if not interval > 0:
+        raise UsageError(f"interval must be above 0 seconds, not {interval}")
+    if backend != "cpu":
+        raise UsageError(f"there is no backend '{backend}'; {suggest(backend, ['cpu'])}")
+    workforce, output = make_executor(executor, workers), open_storage(out)
+
+    def open_source() -> Reader:
+        reader = open_reader(src, ReadOptions("rgb", label_frame, task))
+        check_apart(reader, output)
+        return reader
+
+    reader = open_source()
+    if not watch:
+        require_samples(reader)
+    with output.claim():
+        stop = stop or threading.Event()
+        progress = on_progress or (lambda done, total: None)
+        run = Run(output, Ledger(output), settings, workforce, prune, verify, stop, progress)
+        if watch:
+            watcher = Watcher(run, on_pass or (lambda result: None))
+            result = watcher.watch(open_source, real_path(reader.storage), output.root, interval)
+        else:
+            result = run.once(reader)
+    result.seconds = time.perf_counter() - started
+    return result
+
+
+def _writable(recipe: Recipe) -> Recipe:
+    for op in recipe.ops:
+        if isinstance(op, PixelOp) and op.final:
+            raise RecipeError(
+                f"picture files cannot hold what {op.name} makes; leave it to training"
+            )
+    return recipe

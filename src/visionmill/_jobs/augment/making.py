@@ -1,0 +1,193 @@
+"""One source's outputs: what a worker does."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from visionmill._augment.layers import instances_of, layers_of
+from visionmill._augment.planar import PlanarSource
+from visionmill._augment.recipe import Recipe
+from visionmill._augment.sources import Sources
+from visionmill._codecs import jpeg
+from visionmill._codecs.pictures import encode_picture, file_type_of_name
+from visionmill._formats.base import Entry, Loaded, Reader, Writer
+from visionmill._jobs.ledger import Record
+from visionmill._model.sample import MAIN_VIEW, Sample
+from visionmill._runtime.arrays import to_8_bits
+from visionmill._runtime.digest import digest
+from visionmill._runtime.errors import InputError, OutputError, Problem, RecipeError
+from visionmill._runtime.storage import Storage
+from visionmill._version import __version__
+
+
+@dataclass(frozen=True)
+class Settings:
+    recipe: Recipe
+    variants: int
+    seed: int
+    quality: int
+
+    def digest(self, reader: Reader) -> str:
+        """Everything but the sources that decides an output's bytes."""
+        parts = [__version__, self.recipe.to_yaml(), self.seed, self.quality, reader.settings]
+        for op_type in dict.fromkeys(map(type, self.recipe._all_ops)):
+            if not op_type.__module__.startswith("visionmill."):
+                parts.append(_code_of(op_type))
+        return digest(ascii(parts).encode())
+
+
+class Task(NamedTuple):
+    entry: Entry
+    record: Record  # the finished record, as far as it is known beforehand
+    numbers: Sequence[int]  # the outputs to make; 0 is the original
+    present: frozenset[str]  # its files that are there already and ours
+    foreign: frozenset[str]  # those that are there and not ours
+
+
+class Outcome(NamedTuple):
+    task: Task
+    record: Record | None  # None if the source was skipped
+    problems: list[Problem]
+    wrote: bool  # whether any file was touched
+
+
+@dataclass(frozen=True)
+class Maker:
+    reader: Reader
+    writer: Writer
+    output: Storage
+    settings: Settings
+    partners: Sequence[Entry]
+
+    def __call__(self, task: Task) -> Outcome:
+        touched: list[int] = []
+        try:
+            return self._make(task, touched)
+        except (InputError, RecipeError, OutputError) as error:
+            if isinstance(error, OutputError) and error.kind == error.default_kind:
+                raise  # a full disk would fail every other source too
+            if not error.file:
+                file = self.reader.storage.address(task.entry.key)
+                error = type(error)(error.cause, file=file, kind=error.kind)
+            return Outcome(task, None, [error.problem], bool(touched))
+
+    def _make(self, task: Task, touched: list[int]) -> Outcome:
+        record, contents = task.record, self.reader.read(task.entry)
+        content = digest(*contents)
+        numbers = task.numbers
+        if content != record.content:  # new, or edited since the survey
+            record, numbers = record._replace(partners=(), outputs=""), range(record.variants + 1)
+        loaded = self.reader.parse(task.entry, contents)
+        partners = Partners(self.reader, self.partners)
+        outputs: Iterator[tuple[int, tuple[bytes, ...]]] = self._outputs(loaded, numbers, partners)
+        if task.foreign:
+            outputs = iter(self._matching_foreign_files(task, list(outputs)))
+        digests = dict(enumerate(record.outputs.split()))
+        for number, files in outputs:
+            touched.append(number)
+            self._write(record.files(number), files, task)
+            digests[number] = digest(*files)
+        used = [loaded.sample.instances.classes.max(initial=-1), *partners.highest_classes]
+        finished = record._replace(
+            content=content,
+            class_count=max(1 + int(max(used)), record.class_count if record.outputs else 0),
+            partners=sorted((dict(record.partners) | partners.used).items()),
+            outputs=" ".join(digests[number] for number in range(record.variants + 1)),
+            warnings=[_stored(problem, self.reader, task.entry) for problem in loaded.problems],
+        )
+        return Outcome(task, finished, loaded.problems, bool(touched))
+
+    def _outputs(
+        self, loaded: Loaded, numbers: Sequence[int], partners: Partners
+    ) -> Iterator[tuple[int, tuple[bytes, ...]]]:
+        sample, settings = loaded.sample, self.settings
+        image = sample.image  # decoding finds a cut-off picture before anything is written
+        file_type = file_type_of_name(sample.key) or loaded.picture.file_type
+        if any(numbers):
+            settings.recipe._check_fit(sample)
+        planar = PlanarSource(image) if file_type == "jpeg" and image.dtype == np.uint8 else None
+        for number in numbers:
+            if number == 0:
+                yield 0, self.writer.encode(sample.instances, sample.size, loaded.picture.content)
+                continue
+            sources = Sources(sample, partners)
+            plan = settings.recipe._plan(sources, settings.seed, 0, number)
+            track = plan._track(MAIN_VIEW)
+            if planes := planar and planar.render(track):
+                picture = jpeg.encode_planes(planes, settings.quality)
+                instances = instances_of(layers_of(track), sources, MAIN_VIEW, plan._rules)
+            else:
+                variant = plan._apply(sources)
+                pixels, instances = variant.image, variant.instances
+                if file_type == "jpeg":
+                    pixels = to_8_bits(pixels)  # a 16-bit PNG named .jpg
+                elif loaded.picture.is_grey and (pixels == pixels[:, :, :1]).all():
+                    pixels = pixels[:, :, :1]
+                picture = encode_picture(pixels, file_type, settings.quality)
+            yield number, self.writer.encode(instances, track.chain.size, picture)
+
+    def _matching_foreign_files(
+        self, task: Task, outputs: list[tuple[int, tuple[bytes, ...]]]
+    ) -> list[tuple[int, tuple[bytes, ...]]]:
+        """A file that is not on record may only be replaced by its own bytes."""
+        for number, files in outputs:
+            for key, content in zip(task.record.files(number), files, strict=True):
+                if key in task.foreign and self.output.read(key, 0, len(content) + 1) != content:
+                    cause = (
+                        "visionmill did not write this file and will not replace it; move it away"
+                    )
+                    raise OutputError(cause, file=self.output.address(key), kind="foreign-file")
+        return outputs
+
+    def _write(self, keys: list[str], files: tuple[bytes, ...], task: Task) -> None:
+        # The old picture goes first and the new one comes last, so that a picture is never seen
+        # without its label, or with another's.
+        if keys[-1] in task.present:
+            self.output.delete(keys[-1])
+        for key, content in zip(keys, files, strict=True):
+            self.output.put(key, content)
+
+
+class Partners:
+    """The training samples, noting the content of each one that is used."""
+
+    def __init__(self, reader: Reader, entries: Sequence[Entry]) -> None:
+        self._reader = reader
+        self._entries = entries
+        self.used: dict[str, str] = {}
+        self.highest_classes: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: int) -> Sample:
+        entry = self._entries[index]
+        contents = self._reader.read(entry)
+        sample = self._reader.parse(entry, contents).sample
+        _ = sample.image  # a broken picture must fail now, while another can still be drawn
+        self.used[entry.key] = digest(*contents)
+        self.highest_classes.append(sample.instances.classes.max(initial=-1))
+        return sample
+
+
+def _stored(problem: Problem, reader: Reader, entry: Entry) -> tuple[str, int, str, int | None]:
+    """A warning without the source's address, which may be spelt differently next time."""
+    which = [reader.storage.address(key) for key in entry.files].index(problem.file)
+    return (
+        problem.kind,
+        which,
+        problem.message[len(problem.file) :].partition(": ")[2],
+        problem.line,
+    )
+
+
+def _code_of(op_type: type) -> str:
+    try:
+        return inspect.getsource(op_type)
+    except (OSError, TypeError):  # typed at a prompt
+        return op_type.__qualname__

@@ -1,0 +1,187 @@
+"""Comparing the source, the ledger and the output: what has to be done."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from visionmill._formats.base import TRAIN, Entry, Reader, Writer
+from visionmill._jobs.augment.making import Settings, Task
+from visionmill._jobs.augment.naming import settle_names
+from visionmill._jobs.ledger import Record
+from visionmill._runtime.digest import digest
+from visionmill._runtime.errors import InputError, Problem, warning
+from visionmill._runtime.executors import Executor
+from visionmill._runtime.lazy import lazy
+from visionmill._runtime.storage import UNSETTLED, Storage, fold_name
+
+
+@dataclass
+class Survey:
+    tasks: list[Task] = field(default_factory=list)
+    unchanged: int = 0
+    refreshed: list[Record] = field(default_factory=list)  # same outputs, new stamp or splits
+    obsolete: list[str] = field(default_factory=list)  # our files under names no longer wanted
+    shrunk: list[Record] = field(default_factory=list)  # their records, without those names
+    problems: list[Problem] = field(default_factory=list)
+
+
+class Listing:
+    """The output's files: one listing per folder, and no request per file."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._names: dict[str, set[str]] = {}
+        self._folded: dict[str, set[str]] = {}
+
+    def has_all(self, record: Record) -> bool:
+        tags = record.tags
+        for start, end in record.patterns:
+            folder, _, stem = start.rpartition("/")
+            if not self._in(folder).issuperset([stem + tag + end for tag in tags]):
+                return False
+        return True
+
+    def has(self, key: str) -> bool:
+        folder, _, name = key.rpartition("/")
+        return name in self._in(folder)
+
+    def is_taken(self, key: str) -> bool:
+        """Also under another case, where the file system takes the two names for one."""
+        folder, _, name = key.rpartition("/")
+        if folder not in self._folded:
+            self._folded[folder] = set(map(fold_name, self._in(folder)))
+        return fold_name(name) in self._folded[folder] and self._storage.stamp(key) is not None
+
+    def _in(self, folder: str) -> set[str]:
+        if folder not in self._names:
+            self._names[folder] = set(self._storage.names(folder))
+        return self._names[folder]
+
+
+@dataclass
+class Surveyor:
+    reader: Reader
+    writer: Writer
+    output: Storage
+    records: dict[str, Record]
+    settings: Settings
+    executor: Executor
+    verify: bool
+
+    def survey(self, gone: Sequence[Record], is_ready: Callable[[Entry, str], bool]) -> Survey:
+        reader, found = self.reader, Survey()
+        wanted = self._wanted()
+        found.problems += settle_names(wanted, gone, self.writer.dataset_files, reader.storage)
+        contents = self._contents(wanted)
+        listing = Listing(self.output)
+        to_do: list[tuple[Entry, Record, Record | None, Sequence[int]]] = []
+        for entry, new in zip(reader.entries, wanted, strict=True):
+            old = self.records.get(entry.key)
+            if old is None or not self._is_current(old, new, contents):
+                to_do.append((entry, new, old, range(new.variants + 1)))
+                continue
+            numbers = self._missing(old, new.variants, listing)
+            if numbers or old.variants != new.variants:
+                kept = old._replace(variants=new.variants, stamp=new.stamp, splits=new.splits)
+                to_do.append((entry, kept, old, numbers))
+                continue
+            found.unchanged += 1
+            if old.stamp != new.stamp or tuple(old.splits) != new.splits:
+                found.refreshed.append(old._replace(stamp=new.stamp, splits=new.splits))
+            for kind, which, cause, line in old.warnings:
+                found.problems.append(
+                    warning(kind, reader.storage.address(entry.files[which]), cause, line)
+                )
+        for _, new, old, _ in to_do:
+            if old and (surplus := set(old.files()).difference(new.files())):
+                # Reversed, so that a picture goes before its label.
+                found.obsolete += [key for key in reversed(old.files()) if key in surplus]
+                found.shrunk.append(_still_owned(old, new))
+        freed = {fold_name(key) for key in found.obsolete}
+        for entry, new, old, numbers in to_do:
+            if is_ready(entry, new.stamp):
+                taken = {key for key in new.files() if listing.is_taken(key)}
+                ours = taken.intersection(old.files()) if old else set()
+                foreign = {key for key in taken - ours if fold_name(key) not in freed}
+                found.tasks.append(Task(entry, new, numbers, frozenset(ours), frozenset(foreign)))
+        return found
+
+    @lazy
+    def _training(self) -> set[str]:
+        return {entry.key for entry in self.reader.entries if entry.splits[0] == TRAIN}
+
+    def _wanted(self) -> list[Record]:
+        stamp, patterns = self.reader.storage.stamp, self.writer.patterns
+        settings, variants = self.settings.digest(self.reader), self.settings.variants
+        return [
+            Record(
+                key,
+                patterns(key),
+                variants=variants if splits[0] == TRAIN else 0,
+                splits=splits,
+                settings=settings,
+                stamp=" ".join([stamp(file) or UNSETTLED for file in files]),
+            )
+            for key, splits, files, _ in self.reader.entries
+        ]
+
+    def _contents(self, wanted: list[Record]) -> dict[str, str]:
+        """The digest of each source on record. Only those whose stamp is in doubt are read."""
+        contents, doubtful = {}, []
+        for entry, new in zip(self.reader.entries, wanted, strict=True):
+            old = self.records.get(entry.key)
+            if old is None or not old.settings:
+                continue
+            if old.stamp == new.stamp and UNSETTLED not in new.stamp and not self.verify:
+                contents[entry.key] = old.content
+            else:
+                doubtful.append(entry)
+        # A partner may have no finished record of its own.
+        partners = {key for record in self.records.values() for key, _ in record.partners}
+        partners -= contents.keys() | {entry.key for entry in doubtful}
+        doubtful += [entry for entry in self.reader.entries if entry.key in partners]
+        digests = self.executor.map(self._content, doubtful)
+        return contents | dict(zip((entry.key for entry in doubtful), digests, strict=True))
+
+    def _content(self, entry: Entry) -> str:
+        try:
+            return digest(*self.reader.read(entry))
+        except InputError:  # its task will say why
+            return ""
+
+    def _is_current(self, old: Record, new: Record, contents: dict[str, str]) -> bool:
+        names = self.reader.class_names
+        return (
+            old.settings == new.settings
+            and old.content == contents[old.key]
+            and old.original_tag == new.original_tag
+            and old.variant_tag == new.variant_tag
+            and not (names and old.class_count > len(names))
+            and all(key in self._training and contents[key] == was for key, was in old.partners)
+        )
+
+    def _missing(self, old: Record, variants: int, listing: Listing) -> Sequence[int]:
+        if variants == old.variants and not self.verify and listing.has_all(old):
+            return ()
+        return [
+            number
+            for number in range(variants + 1)
+            if number > old.variants or not self._is_whole(old, number, listing)
+        ]
+
+    def _is_whole(self, old: Record, number: int, listing: Listing) -> bool:
+        files = old.files(number)
+        if not all(map(listing.has, files)):
+            return False
+        return (
+            not self.verify or digest(*map(self.output.read, files)) == old.outputs.split()[number]
+        )
+
+
+def _still_owned(old: Record, new: Record) -> Record:
+    """What is left of a record once its obsolete files are gone. It counts as unfinished."""
+    if old.original_tag != new.original_tag:
+        return Record(old.key)
+    variants = min(old.variants, new.variants) if old.variant_tag == new.variant_tag else 0
+    return old._replace(variants=variants, variant_tag=new.variant_tag, settings="")

@@ -1,0 +1,137 @@
+"""Passing over the source again and again, as files arrive."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from visionmill._formats.base import Entry, Reader
+from visionmill._jobs.augment.making import Outcome
+from visionmill._jobs.augment.run import AugmentResult, Run
+from visionmill._runtime.errors import InputError, Problem, UsageError
+from visionmill._runtime.storage import UNSETTLED, is_within
+
+SETTLE_SECONDS = 1.5
+_TICK_SECONDS = 0.1
+# While watching, these only mean that the other file has not come yet.
+_NOT_YET = ("missing-label", "orphan-label")
+
+
+class Watcher:
+    def __init__(self, run: Run, on_pass: Callable[[AugmentResult], None]) -> None:
+        self._run = run
+        self._on_pass = on_pass
+        self._first_seen: dict[str, tuple[str, float]] = {}  # stamp, and since when it has held
+        self._failed: dict[str, tuple[str, list[Problem]]] = {}
+        self._earlier_seen, self._earlier_failed = self._first_seen, self._failed
+        self._reading = ""  # a change in how files are read gives a failed one another try
+        self._processed: set[str] = set()
+        self._reported: set[Problem] = set()
+        self._total = AugmentResult()
+
+    def watch(
+        self, open_source: Callable[[], Reader], root: str, output: str, interval: float
+    ) -> AugmentResult:
+        """Until the run's `stop` is set. The result is for the whole watch."""
+        stop = self._run.stop
+        with _file_events(root, output) as changed:
+            while not stop.is_set():
+                changed.clear()
+                self._pass(open_source)
+                pause = min(SETTLE_SECONDS, interval) if self._first_seen else interval
+                due = time.monotonic() + pause
+                while not (stop.wait(_TICK_SECONDS) or changed.is_set() or time.monotonic() > due):
+                    pass
+        return self._total
+
+    def _pass(self, open_source: Callable[[], Reader]) -> None:
+        try:
+            reader = open_source()
+        except (InputError, UsageError) as error:  # say, a data.yaml that is half saved
+            self._first_seen = {}
+            self._report(AugmentResult(problems=[error.problem]))
+            return
+        self._earlier_seen, self._first_seen = self._first_seen, {}
+        self._earlier_failed, self._failed = self._failed, {}
+        self._reading = ascii((reader.settings, len(reader.class_names or ())))
+        result = self._run.once(reader, self._is_ready, self._note)
+        still_broken = len(self._failed) - result.skipped
+        result.pending -= still_broken
+        errors = [problem for _, problems in self._failed.values() for problem in problems]
+        problems = [p for p in dict.fromkeys(result.problems + errors) if p.kind not in _NOT_YET]
+        self._processed &= self._run.ledger.records.keys()
+        self._total = replace(
+            result,
+            processed=len(self._processed),
+            unchanged=max(0, result.unchanged + result.processed - len(self._processed)),
+            skipped=len(self._failed),
+            pruned=self._total.pruned + result.pruned,
+            written=self._total.written + result.written,
+            problems=problems,
+        )
+        self._report(replace(result, problems=problems))
+
+    def _report(self, result: AugmentResult) -> None:
+        """Each problem is told once, when it appears."""
+        earlier, self._reported = self._reported, set(result.problems)
+        self._on_pass(replace(result, problems=[p for p in result.problems if p not in earlier]))
+
+    def _state(self, stamp: str) -> str:
+        return stamp.replace(UNSETTLED, "") + self._reading
+
+    def _is_ready(self, entry: Entry, stamp: str) -> bool:
+        if not entry.labelled:
+            return False
+        state, now = self._state(stamp), time.monotonic()
+        failure = self._earlier_failed.get(entry.key)
+        if failure and failure[0] == state:
+            self._failed[entry.key] = failure
+            return False
+        seen_state, since = self._earlier_seen.get(entry.key, (state, now))
+        if seen_state == state and now - since >= SETTLE_SECONDS:
+            return True
+        self._first_seen[entry.key] = state, since if seen_state == state else now
+        return False
+
+    def _note(self, outcome: Outcome) -> None:
+        key = outcome.task.entry.key
+        if outcome.record:
+            self._processed.add(key)
+        else:
+            self._failed[key] = self._state(outcome.task.record.stamp), outcome.problems
+
+
+@contextlib.contextmanager
+def _file_events(root: str, output: str) -> Iterator[threading.Event]:
+    """An event that is set when files under `root` change. Without any, the rescan still runs."""
+    import watchfiles
+
+    changed, closed = threading.Event(), threading.Event()
+
+    def listen() -> None:
+        with contextlib.suppress(OSError, RuntimeError):  # no watches left, or the folder is gone
+            for _ in watchfiles.watch(
+                root,
+                watch_filter=lambda _, path: not is_within(os.fspath(path), output),
+                debounce=1000,
+                stop_event=closed,
+                raise_interrupt=False,
+                ignore_permission_denied=True,
+            ):
+                changed.set()
+
+    listener = threading.Thread(target=listen, name="visionmill-watch", daemon=True)
+    listener.start()
+    # A file that arrives before the listener is up sends no event; one more pass finds it.
+    late_start = threading.Timer(SETTLE_SECONDS, changed.set)
+    late_start.start()
+    try:
+        yield changed
+    finally:
+        late_start.cancel()
+        closed.set()
+        listener.join()

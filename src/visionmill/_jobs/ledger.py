@@ -1,0 +1,120 @@
+"""What a job has written into its output, and from what.
+
+The ledger is a row of segments, each written whole; for a key, the newest record counts. A job
+marks a source as unfinished before it touches its files, and as finished only after the last one,
+so at whatever moment it is killed, every file of ours is on record and none is wrongly trusted.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from visionmill._formats.base import NamePattern
+from visionmill._runtime.digest import digest
+from visionmill._runtime.errors import Problem, UsageError, warning
+from visionmill._runtime.storage import STATE_FOLDER, Storage
+
+LEDGER_VERSION = 1
+_FOLDER = f"{STATE_FOLDER}/ledger"
+_MOST_SEGMENTS = 16
+
+
+class Record(NamedTuple):
+    """One source. Its outputs are each pattern with each tag in the middle."""
+
+    key: str
+    patterns: Sequence[NamePattern] = ()  # none: the source is forgotten
+    original_tag: str = ""
+    variant_tag: str = ""
+    variants: int = 0
+    splits: Sequence[str] = ()
+    class_count: int = 0
+    settings: str = ""  # a digest of recipe, seed and the like; empty while unfinished
+    stamp: str = ""
+    content: str = ""
+    partners: Sequence[tuple[str, str]] = ()  # key and content of every other source used
+    outputs: str = ""  # a digest per tag, joined by spaces
+    warnings: Sequence[Sequence[Any]] = ()
+
+    @property
+    def tags(self) -> Sequence[str]:
+        return _tags(self.original_tag, self.variant_tag, self.variants)
+
+    def files(self, number: int | None = None) -> list[str]:
+        """The files of one output (0 is the original), or of all."""
+        tags = self.tags if number is None else [self.tags[number]]
+        return [start + tag + end for tag in tags for start, end in self.patterns]
+
+
+class Ledger:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self.records: dict[str, Record] = {}
+        self.problems: list[Problem] = []
+        names = storage.names(_FOLDER)
+        self._segments = sorted(name for name in names if re.fullmatch(r"\d{10}\.json", name))
+        for name in self._segments:
+            self._take(self._read(f"{_FOLDER}/{name}"))
+        self.is_new = not self._segments
+        if self.problems:
+            # The lost segment may have marked any source as unfinished.
+            self._take([record._replace(settings="") for record in self.records.values()])
+            self._compact()
+
+    def append(self, records: Sequence[Record]) -> None:
+        if records:
+            self._write(records)
+            self._take(records)
+
+    def tidy(self) -> None:
+        if len(self._segments) > _MOST_SEGMENTS:
+            self._compact()
+
+    def _take(self, records: Iterable[Record]) -> None:
+        for record in records:
+            if record.patterns:
+                self.records[record.key] = record
+            else:
+                self.records.pop(record.key, None)
+
+    def _compact(self) -> None:
+        older = list(self._segments)
+        self._write(list(self.records.values()))
+        # Oldest first, so that a kill cannot bring a forgotten record back.
+        for name in older:
+            self._storage.delete(f"{_FOLDER}/{name}")
+        del self._segments[: len(older)]
+
+    def _write(self, records: Sequence[Record]) -> None:
+        """A line of version and checksum, then a line of records."""
+        body = json.dumps(records, separators=(",", ":")).encode()
+        head = json.dumps({"version": LEDGER_VERSION, "digest": digest(body)}).encode()
+        name = f"{int(self._segments[-1][:10]) + 1 if self._segments else 0:010}.json"
+        self._storage.put(f"{_FOLDER}/{name}", head + b"\n" + body)
+        self._segments.append(name)
+        self.is_new = False
+
+    def _read(self, key: str) -> list[Record]:
+        head_line, _, body = self._storage.read(key).partition(b"\n")
+        file = self._storage.address(key)
+        try:
+            head = json.loads(head_line)
+            if head["version"] > LEDGER_VERSION:
+                cause = "a later visionmill wrote this output; upgrade, or choose another folder"
+                raise UsageError(cause, file=file)
+            if head["digest"] == digest(body):
+                return [Record(*row) for row in json.loads(body)]
+        except (ValueError, TypeError, KeyError):
+            pass
+        cause = "this part of the ledger is damaged, so every source is made again"
+        self.problems.append(warning("damaged-ledger", file, cause))
+        return []
+
+
+@functools.lru_cache(maxsize=64)
+def _tags(original_tag: str, variant_tag: str, variants: int) -> Sequence[str]:
+    return (original_tag, *(f"{variant_tag}_{number}" for number in range(1, variants + 1)))

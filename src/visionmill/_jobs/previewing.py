@@ -1,0 +1,100 @@
+"""`visionmill preview`: a sheet of originals and variants with their labels drawn."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+from visionmill._augment.recipe import Recipe, resolve
+from visionmill._codecs.pictures import encode_picture, file_type_of_name
+from visionmill._formats.base import TRAIN, LabelFrame, ReadOptions, Task
+from visionmill._formats.dataset import open_reader, require_samples
+from visionmill._jobs.augment.making import Partners
+from visionmill._jobs.placement import real_path
+from visionmill._model.drawing import write_text
+from visionmill._runtime.arrays import Array
+from visionmill._runtime.errors import InputError, Problem, UsageError, whole_number
+from visionmill._runtime.storage import is_within, open_storage, write_file
+
+_TILE = 384
+_GAP = 4
+_BACKGROUND = 40
+
+
+@dataclass
+class PreviewResult:
+    file: str
+    samples: int
+    problems: list[Problem]
+
+
+def preview(
+    src: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    n: int = 3,
+    samples: int = 6,
+    recipe: Recipe | str | os.PathLike[str] = "default",
+    size: int | None = None,
+    seed: int = 0,
+    task: Task | None = None,
+    label_frame: LabelFrame = "upright",
+) -> PreviewResult:
+    """Draw a row per sample: the original, then the first `n` variants that `augment` makes.
+
+    `out` is a picture file, or a folder to put preview.jpg in. Rows are spread over the training
+    split.
+    """
+    chosen_recipe = resolve(recipe, size)
+    n, samples = whole_number("n", n, 0, 31), whole_number("samples", samples, 1, 64)
+    reader = open_reader(src, ReadOptions("rgb", label_frame, task))
+    require_samples(reader)
+    file = os.fspath(out)
+    if not file_type_of_name(file):
+        file = os.path.join(file, "preview.jpg")
+    folder = os.path.dirname(open_storage(file).root)
+    if any(is_within(folder, real_path(reader.storage, each)) for each in reader.folders):
+        cause = "the sheet would become one of the source's pictures; put it elsewhere"
+        raise UsageError(cause, file=file, kind="output-in-source")
+
+    entries = [entry for entry in reader.entries if entry.splits[0] == TRAIN] or reader.entries
+    stride = max(1, len(entries) // samples)
+    problems, rows = list(reader.problems), []
+    # Evenly spread; the neighbours stand in for broken ones.
+    for entry in (entry for start in range(stride) for entry in entries[start::stride]):
+        try:
+            sample, _, warnings = reader.parse(entry, reader.read(entry))
+            partners = Partners(reader, entries)
+            variants = [
+                chosen_recipe(sample, seed=seed, variant=number, partners=partners)
+                for number in range(1, n + 1)
+            ]
+            names = reader.class_names or ()
+            tiles = [each.draw(names, longest_side=_TILE) for each in (sample, *variants)]
+        except InputError as error:
+            problems.append(error.problem)
+            continue
+        problems += warnings
+        write_text(tiles[0], entry.key.rpartition("/")[2], (0, len(tiles[0]) - 14), (255, 255, 255))
+        rows.append(tiles)
+        if len(rows) == samples:
+            break
+    if not rows:
+        raise InputError(f"no sample can be read; the first: {problems[-len(entries)].message}")
+    write_file(file, encode_picture(sheet(rows), file_type_of_name(file) or "jpeg", 90))
+    return PreviewResult(file, len(rows), problems)
+
+
+def sheet(rows: list[list[Array]]) -> Array:
+    """Tiles in a grid, each in the middle of its cell."""
+    width = max(tile.shape[1] for row in rows for tile in row) + _GAP
+    heights = [max(len(tile) for tile in row) + _GAP for row in rows]
+    columns = max(map(len, rows))
+    page = np.full((sum(heights), width * columns, 3), _BACKGROUND, np.uint8)
+    for top, height, row in zip(np.cumsum(heights) - heights, heights, rows, strict=True):
+        for column, tile in enumerate(row):
+            x, y = column * width + (width - tile.shape[1]) // 2, top + (height - len(tile)) // 2
+            page[y : y + len(tile), x : x + tile.shape[1]] = tile
+    return page

@@ -1,0 +1,248 @@
+"""A sample and its views."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from visionmill._model.boxes import to_corners
+from visionmill._model.drawing import draw_labels, to_png
+from visionmill._model.instances import NO_INSTANCES, Instances, column
+from visionmill._model.shapes import Mask, Polygon
+from visionmill._runtime.arrays import (
+    PIXEL_TYPES,
+    SIZE_LIMIT,
+    Array,
+    Size,
+    read_only,
+    within_size_limit,
+)
+from visionmill._runtime.errors import InputError, UsageError
+from visionmill._runtime.lazy import lazy
+
+MAIN_VIEW = "image"
+
+
+class Encoded(Protocol):
+    """Pixels that have not been decoded yet."""
+
+    @property
+    def size(self) -> Size: ...
+
+    def decode(self) -> Array: ...
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class View:
+    """One picture with its labels.
+
+    pixels: `H x W x C`, RGB; uint8, uint16, or float32 from 0 to 1. It is not copied.
+    semantic: `H x W` whole numbers, a class per pixel.
+    depth: `H x W` float32 or uint16; 0 is unknown.
+    """
+
+    pixels: Array | Encoded
+    instances: Instances = NO_INSTANCES
+    semantic: Array | None = field(default=None, kw_only=True)
+    depth: Array | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not hasattr(self.pixels, "decode") or isinstance(self.pixels, bytes):
+            object.__setattr__(self, "pixels", _checked_image(self.pixels))
+        if self.semantic is not None:
+            object.__setattr__(self, "semantic", self._checked_map("semantic", "iu"))
+        if self.depth is not None:
+            object.__setattr__(self, "depth", self._checked_map("depth", "iuf"))
+        for mask in self.instances.masks or ():
+            if mask is not None and mask.size != self.size:
+                raise InputError(f"a mask is {mask.size} but its picture is {self.size}")
+
+    @property
+    def size(self) -> Size:
+        """(width, height), known without decoding."""
+        if isinstance(self.pixels, np.ndarray):
+            return self.pixels.shape[1], self.pixels.shape[0]
+        return self.pixels.size
+
+    @lazy
+    def image(self) -> Array:
+        """The pixels, upright and read-only. They are decoded on first use."""
+        pixels = self.pixels
+        return pixels if isinstance(pixels, np.ndarray) else read_only(pixels.decode())
+
+    def __repr__(self) -> str:
+        return f"View({self.size[0]} x {self.size[1]}, {self.instances})"
+
+    @classmethod
+    def _unchecked(
+        cls, pixels: Array, instances: Instances, semantic: Array | None, depth: Array | None
+    ) -> View:
+        """For our own results, which are right by construction."""
+        view = object.__new__(cls)
+        arrays = {"pixels": pixels, "semantic": semantic, "depth": depth}
+        frozen = {name: None if a is None else read_only(a) for name, a in arrays.items()}
+        view.__dict__.update(frozen, instances=instances)
+        return view
+
+    def _checked_map(self, name: str, kinds: str) -> Array:
+        values = np.asarray(getattr(self, name))
+        if values.shape != self.size[::-1]:
+            raise InputError(f"{name} must be H x W, {self.size[::-1]}, not {values.shape}")
+        if values.dtype.kind not in kinds:
+            raise InputError(f"{name} cannot be of type {values.dtype}")
+        return read_only(values)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """What a recipe draws for once: a key and named views. A photo has one view.
+
+    Samples never change. `image`, `instances`, `semantic`, `depth` and `size` are shortcuts to
+    the only view.
+    """
+
+    key: str
+    views: Mapping[str, View]
+
+    def __post_init__(self) -> None:
+        if not self.views or not all(isinstance(view, View) for view in self.views.values()):
+            raise InputError("a sample needs a mapping of names to one or more View objects")
+        object.__setattr__(self, "views", dict(self.views))
+
+    @classmethod
+    def from_arrays(
+        cls,
+        image: ArrayLike,
+        *,
+        boxes: ArrayLike | None = None,
+        classes: ArrayLike | None = None,
+        box_format: str = "xyxy",
+        key: str = "sample",
+        polygons: Sequence[Polygon | ArrayLike | None] | None = None,
+        masks: Sequence[Mask | ArrayLike | None] | Array | None = None,
+        oriented_boxes: ArrayLike | None = None,
+        keypoints: ArrayLike | None = None,
+        keypoint_pairs: Sequence[tuple[int, int]] | None = None,
+        track_ids: ArrayLike | None = None,
+        scores: ArrayLike | None = None,
+        attributes: Mapping[str, ArrayLike] | None = None,
+        semantic: ArrayLike | None = None,
+        depth: ArrayLike | None = None,
+    ) -> Sample:
+        """A one-view sample from your own arrays. See `Instances` and `View` for their shapes.
+
+        `box_format` is `xyxy`, `xywh` or `cxcywh`, with `n` at the end for shares of the picture's
+        size. Without `boxes`, they are taken from the shapes. Without `classes`, all are 0.
+
+        >>> image = np.zeros((100, 200, 3), np.uint8)
+        >>> sample = Sample.from_arrays(image, boxes=[[0.5, 0.5, 0.2, 0.4]], box_format="cxcywhn")
+        >>> sample.instances.boxes.tolist()
+        [[80.0, 30.0, 120.0, 70.0]]
+        """
+        pixels = _checked_image(image)
+        size = pixels.shape[1], pixels.shape[0]
+        columns: dict[str, Any] = {
+            "polygons": _shapes(polygons, Polygon, Polygon),
+            "masks": _shapes(masks, Mask, Mask.from_array),
+            "oriented_boxes": oriented_boxes,
+            "keypoints": _with_visibility(keypoints),
+            "keypoint_pairs": keypoint_pairs,
+            "track_ids": track_ids,
+            "scores": scores,
+            "attributes": attributes or {},
+        }
+        if boxes is None:
+            corners = _boxes_of_shapes(columns)
+        else:
+            corners = to_corners(column("boxes", boxes, np.float64, (4,)), box_format, size)
+        columns["classes"] = np.zeros(len(corners), np.int64) if classes is None else classes
+        maps: dict[str, Any] = {"semantic": semantic, "depth": depth}
+        return cls(key, {MAIN_VIEW: View(pixels, Instances(boxes=corners, **columns), **maps)})
+
+    @property
+    def image(self) -> Array:
+        return self._view.image
+
+    @property
+    def instances(self) -> Instances:
+        return self._view.instances
+
+    @property
+    def semantic(self) -> Array | None:
+        return self._view.semantic
+
+    @property
+    def depth(self) -> Array | None:
+        return self._view.depth
+
+    @property
+    def size(self) -> Size:
+        return self._view.size
+
+    @property
+    def _view(self) -> View:
+        if len(self.views) > 1:
+            names = ", ".join(self.views)
+            raise UsageError(f"sample '{self.key}' has views {names}; use sample.views[name]")
+        return next(iter(self.views.values()))
+
+    def draw(self, classes: Sequence[str] = (), *, longest_side: int | None = None) -> Array:
+        """An RGB uint8 picture of the views, side by side, with every label drawn."""
+        pictures = [
+            draw_labels(
+                view.image, view.instances, view.semantic, view.depth, classes, longest_side
+            )
+            for view in self.views.values()
+        ]
+        height = max(len(picture) for picture in pictures)
+        return np.hstack([np.pad(p, ((0, height - len(p)), (0, 0), (0, 0))) for p in pictures])
+
+    def _repr_png_(self) -> bytes:
+        return to_png(
+            self.draw(longest_side=min(640, max(max(v.size) for v in self.views.values())))
+        )
+
+
+def _checked_image(image: Any) -> Array:
+    pixels = np.asarray(image)
+    if pixels.ndim == 2:
+        pixels = pixels[:, :, None]
+    if pixels.ndim != 3 or not pixels.size:
+        raise InputError(f"a picture must be an H x W x C array, not of shape {pixels.shape}")
+    if pixels.dtype not in PIXEL_TYPES:
+        raise InputError(f"a picture must be uint8, uint16 or float32, not {pixels.dtype}")
+    height, width, bands = pixels.shape
+    if height in (1, 3) and bands > 16 and width > 16:
+        raise InputError(f"shape {pixels.shape} looks like C x H x W; transpose it to H x W x C")
+    if not within_size_limit((width, height)):
+        raise InputError(f"the picture is {width} x {height}; {SIZE_LIMIT}")
+    return read_only(np.ascontiguousarray(pixels))
+
+
+def _shapes(rows: Any, shape_type: type, make: Any) -> tuple[Any, ...] | None:
+    if rows is None:
+        return None
+    return tuple(row if row is None or isinstance(row, shape_type) else make(row) for row in rows)
+
+
+def _with_visibility(keypoints: Any) -> Any:
+    if keypoints is None:
+        return None
+    points = column("keypoints", keypoints, np.float32, (None, None))
+    if points.shape[2] == 3:
+        return points
+    return np.concatenate([points[:, :, :2], np.full((*points.shape[:2], 1), 2)], axis=2)
+
+
+def _boxes_of_shapes(columns: dict[str, Any]) -> Array:
+    for name in ("polygons", "masks"):
+        if columns[name] is not None and None not in columns[name]:
+            return np.array([shape.box for shape in columns[name]]).reshape(-1, 4)
+    if columns["oriented_boxes"] is not None:
+        corners = column("oriented_boxes", columns["oriented_boxes"], np.float32, (4, 2))
+        return np.concatenate([corners.min(axis=1), corners.max(axis=1)], axis=1)
+    return np.zeros((0, 4))

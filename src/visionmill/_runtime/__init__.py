@@ -1,0 +1,1 @@
+"""Errors, storage, executors and randomness: what every other layer stands on."""

@@ -1,0 +1,100 @@
+"""The exception family, and the problems that jobs report without stopping."""
+
+from __future__ import annotations
+
+import difflib
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """A fault in the input. An `error` cost a sample; a `warning` did not."""
+
+    kind: str
+    severity: Literal["warning", "error"]
+    file: str
+    message: str
+    line: int | None = None
+
+
+class VisionmillError(Exception):
+    """Base of every error that visionmill raises. The message names file, place and cause."""
+
+    default_kind = "error"
+
+    def __init__(
+        self, cause: str, *, file: str = "", line: int | None = None, kind: str = ""
+    ) -> None:
+        super().__init__(_located(cause, file, line))
+        self.cause = cause
+        self.file = file
+        self.line = line
+        self.kind = kind or self.default_kind
+
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.kind, "error", self.file, str(self), self.line)
+
+
+class InputError(VisionmillError):
+    """A file or array cannot be read as what it should be."""
+
+    default_kind = "bad-input"
+
+
+class UsageError(VisionmillError):
+    """The call itself is wrong."""
+
+    default_kind = "wrong-call"
+
+
+class RecipeError(UsageError):
+    """A recipe or plan is invalid, or does not fit the sample."""
+
+    default_kind = "bad-recipe"
+
+
+class OutputError(VisionmillError):
+    """The output cannot be written."""
+
+    default_kind = "cannot-write"
+
+
+class VisionmillWarning(UserWarning):
+    """Something was done that may not be what the caller meant."""
+
+
+def warning(kind: str, file: str, cause: str, line: int | None = None) -> Problem:
+    return Problem(kind, "warning", file, _located(cause, file, line), line)
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """The sentence that follows an unknown name: the nearest valid one, else all of them."""
+    names = sorted(valid)
+    nearest = difflib.get_close_matches(str(name)[:80].lower(), names, n=1, cutoff=0.5)
+    return f"did you mean '{nearest[0]}'?" if nearest else f"choose from: {', '.join(names)}"
+
+
+def whole_number(name: str, value: int, least: int, most: int) -> int:
+    try:
+        if least <= operator.index(value) <= most:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise UsageError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+
+
+def excerpt(value: object) -> str:
+    """A user's value, quoted and short enough for a message."""
+    if isinstance(value, (list, tuple, dict)):
+        return "a mapping" if isinstance(value, dict) else f"a list of {len(value)}"
+    text = repr(value)
+    return text if len(text) <= 40 else text[:37] + "..."
+
+
+def _located(cause: str, file: str, line: int | None) -> str:
+    place = f"{file}, line {line}" if file and line else file
+    return f"{place}: {cause}" if place else cause

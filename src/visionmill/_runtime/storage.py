@@ -1,0 +1,259 @@
+"""The one door to files. It asks only for what a disk and an object store can both give."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import itertools
+import os
+import re
+import shutil
+import sys
+import time
+import unicodedata
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from visionmill._runtime.errors import InputError, OutputError, UsageError
+
+# A job's own files (ledger, lock, half-written files) live in this folder of its output.
+STATE_FOLDER = ".visionmill"
+MAX_FOLDER_DEPTH = 64
+_SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
+# The coarsest file clock in use (FAT): within it, a second edit can leave the times as they are.
+_CLOCK_TICK_NS = 2_000_000_000
+UNSETTLED = "~"
+
+
+class Storage(Protocol):
+    """Keys are relative, with `/` between folders."""
+
+    def address(self, key: str = "") -> str:
+        """The key as the user would write it, for messages."""
+
+    def walk(self, folder: str = "") -> Iterator[tuple[str, list[str]]]:
+        """Each folder with the names of its files, sorted.
+
+        Hidden and system files are left out, and so are jobs' outputs below the root.
+        """
+
+    def names(self, folder: str) -> list[str]:
+        """Everything directly in a folder, in any order; empty if there is no such folder."""
+
+    def stamp(self, key: str) -> str | None:
+        """Changes when the content may have; None if the file is absent.
+
+        It ends in `UNSETTLED` while the file is so new that it could change unnoticed.
+        """
+
+    def read(self, key: str, start: int = 0, length: int | None = None) -> bytes: ...
+
+    def put(self, key: str, content: bytes) -> None:
+        """Write whole or not at all. Only valid under `claim`."""
+
+    def delete(self, key: str) -> None: ...
+
+    def claim(self) -> AbstractContextManager[None]:
+        """Become the only writer. A dead process's claim lapses."""
+
+
+def open_storage(address: str | os.PathLike[str]) -> LocalStorage:
+    path = os.fspath(address)
+    if re.match(r"[A-Za-z][A-Za-z0-9+]+://", path):
+        raise UsageError("only local folders are supported; copy or mount the data", file=path)
+    if not path:
+        raise UsageError("the path is empty; give a folder")
+    return LocalStorage(os.path.expanduser(path))
+
+
+def read_whole(storage: Storage, key: str, limit: int) -> bytes:
+    """The file's content, refused if it is over `limit` bytes."""
+    if storage.read(key, limit, 1):
+        raise InputError(
+            f"the file is over the limit of {limit >> 20} MB for its kind",
+            file=storage.address(key),
+            kind="too-large",
+        )
+    return storage.read(key, 0, limit)
+
+
+def read_file(path: str | os.PathLike[str], limit: int) -> bytes:
+    """One file that the user named, such as a recipe."""
+    open_storage(path)  # refuses an address that is not a path
+    folder, name = os.path.split(os.fspath(path))
+    return read_whole(open_storage(folder or "."), name, limit)
+
+
+def write_file(path: str, content: bytes) -> None:
+    """One file that the user named, such as a preview, whole or not at all."""
+    real = open_storage(path).root
+    scratch = os.path.join(os.path.dirname(real), f".visionmill-{os.getpid()}.tmp")
+    try:
+        os.makedirs(os.path.dirname(real), exist_ok=True)
+        with open(scratch, "wb") as file:
+            file.write(content)
+        os.replace(scratch, real)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.unlink(scratch)
+        raise OutputError(f"cannot write here: {error.strerror}", file=path) from error
+
+
+class LocalStorage:
+    def __init__(self, root: str) -> None:
+        self._shown = root
+        self.root = os.path.realpath(root)
+        self._prefix = os.path.join(self.root, "")
+        self._scratch = os.path.join(self.root, STATE_FOLDER, "tmp")
+        self._checked_folders: set[str] = set()
+        self._scratch_numbers: Iterator[int] | None = None
+
+    def address(self, key: str = "") -> str:
+        return os.path.normpath(os.path.join(self._shown, key))
+
+    def walk(self, folder: str = "") -> Iterator[tuple[str, list[str]]]:
+        return self._walk(folder, ())
+
+    def _walk(self, folder: str, above: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
+        real = os.path.realpath(self._prefix + folder)
+        if real in above:  # a link back to a parent
+            return
+        if len(above) > MAX_FOLDER_DEPTH:
+            cause = f"folders are nested more than {MAX_FOLDER_DEPTH} deep"
+            raise InputError(cause, file=self.address(folder))
+        files, folders = [], []
+        try:
+            with os.scandir(real) as entries:
+                for entry in entries:
+                    name = entry.name
+                    if name[0] == ".":
+                        if name == STATE_FOLDER and folder:
+                            return
+                    elif not entry.is_dir():
+                        files.append(name)
+                    elif name not in _SYSTEM_FOLDERS:
+                        folders.append(name)
+        except OSError as error:
+            cause = f"cannot list the folder: {error.strerror}"
+            raise InputError(cause, file=self.address(folder)) from error
+        yield folder, sorted(files)
+        for name in sorted(folders):
+            yield from self._walk(f"{folder}/{name}" if folder else name, (*above, real))
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self._prefix + folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            cause = f"cannot list the folder: {error.strerror}"
+            raise InputError(cause, file=self.address(folder)) from error
+
+    def stamp(self, key: str) -> str | None:
+        try:
+            status = os.stat(self._prefix + key)
+        except OSError:
+            return None
+        # ctime too, because copying tools restore mtime.
+        stamp = f"{status.st_size}-{status.st_mtime_ns + status.st_ctime_ns}"
+        return stamp + UNSETTLED if time.time_ns() - status.st_ctime_ns < _CLOCK_TICK_NS else stamp
+
+    def read(self, key: str, start: int = 0, length: int | None = None) -> bytes:
+        try:
+            # The size comes first, so that a pipe or a device, having none, is never opened.
+            remaining = os.stat(self._prefix + key).st_size - start
+            if remaining <= 0:
+                return b""
+            with open(self._prefix + key, "rb") as file:
+                file.seek(start)
+                return file.read(remaining if length is None else min(length, remaining))
+        except OSError as error:
+            cause = f"cannot read the file: {error.strerror}"
+            raise InputError(cause, file=self.address(key), kind="unreadable") from error
+
+    def put(self, key: str, content: bytes) -> None:
+        assert self._scratch_numbers is not None, "put() needs claim()"
+        scratch = f"{self._scratch}{os.sep}{next(self._scratch_numbers)}"
+        try:
+            folder = self._writable_folder(key)
+            with open(scratch, "wb") as file:
+                file.write(content)
+            try:
+                os.replace(scratch, self._prefix + key)
+            except FileNotFoundError:
+                os.makedirs(folder, exist_ok=True)
+                os.replace(scratch, self._prefix + key)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                os.unlink(scratch)
+            raise self._cannot("write", key, error) from error
+
+    def delete(self, key: str) -> None:
+        try:
+            self._writable_folder(key)
+            os.unlink(self._prefix + key)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+                raise self._cannot("delete", key, error) from error
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        with contextlib.ExitStack() as held:
+            try:
+                os.makedirs(self._writable_folder(f"{STATE_FOLDER}/lock"), exist_ok=True)
+                lock = held.enter_context(open(self._prefix + f"{STATE_FOLDER}/lock", "ab"))
+                if not _try_lock(lock.fileno()):
+                    cause = "another run is writing here; wait for it, or choose another output"
+                    raise UsageError(cause, file=self.address(), kind="output-in-use")
+                shutil.rmtree(self._scratch, ignore_errors=True)
+                os.makedirs(self._writable_folder(f"{STATE_FOLDER}/tmp/"), exist_ok=True)
+            except OSError as error:
+                raise self._cannot("write", "", error) from error
+            self._scratch_numbers = itertools.count()
+            try:
+                yield
+            finally:
+                self._scratch_numbers = None
+
+    def _writable_folder(self, key: str) -> str:
+        """The key's folder, once it is known that no `..` or link leads it out of the root."""
+        folder = os.path.dirname(self._prefix + key)
+        if folder not in self._checked_folders:
+            if not is_within(os.path.realpath(folder), self.root):
+                cause = "this path leads out of the output folder; remove the link on its way"
+                raise OutputError(cause, file=self.address(key))
+            self._checked_folders.add(folder)
+        return folder
+
+    def _cannot(self, verb: str, key: str, error: OSError) -> OutputError:
+        kind = "name-too-long" if error.errno == errno.ENAMETOOLONG else ""
+        cause = f"cannot {verb} here: {error.strerror}; mend that and run again"
+        return OutputError(cause, file=self.address(key), kind=kind)
+
+
+def fold_name(name: str) -> str:
+    """Names that fold alike are one file on Windows or macOS."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Whether one real path is the other, or lies below it."""
+    return os.path.join(os.path.normcase(path), "").startswith(
+        os.path.join(os.path.normcase(folder), "")
+    )
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
