@@ -8,45 +8,19 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 
 from visionmill._augment.draft import Draft
-from visionmill._augment.params import DRAWN_INTEGER, DRAWN_NUMBER, Share
+from visionmill._augment.kinds import DRAWN_INTEGER, DRAWN_NUMBER, Share
+from visionmill._augment.parameters import Parameters
 from visionmill._augment.steps import Filter
 from visionmill._geometry import matrices
 from visionmill._geometry.moves import BLACK, Warp
 from visionmill._runtime.arrays import PIXEL_TYPES, Array, Size
-from visionmill._runtime.errors import RecipeError, excerpt, suggest
+from visionmill._runtime.errors import RecipeError
 from visionmill._runtime.randomness import KeyedRandom
 
 REGISTRY: dict[str, type[Op]] = {}
-
-
-class ParameterError(RecipeError):
-    """A recipe error that knows its parameter, so that a file's reader can name the line."""
-
-    parameter = ""
-
-
-class Parameters(BaseModel):
-    """Frozen keyword parameters, checked when they are given."""
-
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True, validate_default=True
-    )
-    name: ClassVar[str] = ""
-
-    def __init__(self, /, *unnamed: Any, **parameters: Any) -> None:
-        fields = type(self).model_fields
-        if unnamed:
-            raise ParameterError(f"{self.name} takes parameters by name: {', '.join(fields)}")
-        try:
-            super().__init__(**parameters)
-        except ValidationError as errors:
-            raise _explained(errors, self.name, fields) from None
-
-    # Without this, pydantic would call __init__ again for each nested op.
-    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
 
 class Op(Parameters):
@@ -81,12 +55,13 @@ class Op(Parameters):
         """The ops that this one may run."""
         return ()
 
-    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
-        yield from self._stated().items()
+    def __repr__(self) -> str:
+        stated = ", ".join(f"{name}={value!r}" for name, value in self._stated().items())
+        return f"{type(self).__name__}({stated})"
 
     def _stated(self) -> dict[str, Any]:
         """Its own parameters, then those that every op has where they say something."""
-        fields, common = type(self).model_fields, Op.model_fields
+        fields, common = self._fields(), Op._fields()
         own = {name: getattr(self, name) for name in fields if name not in common}
         return own | {
             name: getattr(self, name)
@@ -145,8 +120,17 @@ class PixelOp(Op, abstract=True):
             else random.randint(*values[name])
             if kind == DRAWN_INTEGER
             else values[name]
-            for name, kind in _own_parameters(type(self))
+            for name, kind in self._own_parameters()
         }
+
+    @classmethod
+    @functools.cache
+    def _own_parameters(cls) -> list[tuple[str, str | None]]:
+        return [
+            (name, next((k for k in (DRAWN_NUMBER, DRAWN_INTEGER) if k in field.metadata), None))
+            for name, field in cls._fields().items()
+            if name not in Op._fields()
+        ]
 
     @classmethod
     def colour_matrix(cls, values: dict[str, Any]) -> Array | None:
@@ -188,30 +172,3 @@ def with_members(ops: Iterable[Op]) -> Iterator[Op]:
     for op in ops:
         yield op
         yield from with_members(op.members())
-
-
-@functools.cache
-def _own_parameters(op: type[Op]) -> list[tuple[str, str | None]]:
-    return [
-        (name, next((k for k in (DRAWN_NUMBER, DRAWN_INTEGER) if k in field.metadata), None))
-        for name, field in op.model_fields.items()
-        if name not in Op.model_fields
-    ]
-
-
-def _explained(errors: ValidationError, owner: str, valid: Iterable[str]) -> ParameterError:
-    # A misspelt name also makes the right one go missing; the misspelling is the cause.
-    error = min(errors.errors(), key=lambda each: each["type"] != "extra_forbidden")
-    parameter = str(error["loc"][0]) if error["loc"] else ""
-    reason = error["msg"].removeprefix("Value error, ").replace("Input", "it")
-    if error["type"] == "extra_forbidden":
-        cause = f"{owner} has no parameter {excerpt(parameter)}; {suggest(parameter, valid)}"
-    elif error["type"] == "missing":
-        cause = f"{owner} needs the parameter '{parameter}'"
-    elif isinstance(error["input"], (list, tuple, dict)):
-        cause = f"{owner}: {parameter}: {reason}" if parameter else f"{owner}: {reason}"
-    else:
-        cause = f"{owner}: {parameter} is {excerpt(error['input'])}, but {reason}"
-    explained = ParameterError(cause)
-    explained.parameter = parameter
-    return explained

@@ -5,6 +5,9 @@ There is half as much to warp as in RGB, noise touches one plane, and the encode
 
 from __future__ import annotations
 
+import functools
+from typing import NamedTuple
+
 import cv2
 import numpy as np
 
@@ -16,13 +19,36 @@ from visionmill._augment.ops.grain import GaussianNoise
 from visionmill._augment.steps import Erase, Filter, Overlay, Track
 from visionmill._codecs.jpeg import Planes
 from visionmill._geometry import matrices, rings
-from visionmill._geometry.chain import Chain, local_scale
-from visionmill._geometry.resample import ALIASING_SCALE, halve, warp
-from visionmill._runtime.arrays import Array
+from visionmill._geometry.chain import Chain, Padding, local_scale
+from visionmill._geometry.matrices import Matrix
+from visionmill._geometry.moves import Fill
+from visionmill._geometry.resample import ALIASING_SCALE, Patch, halve, warp_rimmed, with_rim
+from visionmill._runtime.arrays import Array, Size
 from visionmill._runtime.lazy import lazy
 
 _HALF, _DOUBLE = matrices.scaling(0.5, 0.5), matrices.scaling(2.0, 2.0)
 _UNCHANGED = np.eye(3, 4)
+
+
+class PlanarSteps(NamedTuple):
+    """A track in the terms of this backend."""
+
+    size: Size
+    backward: Matrix
+    colour: list[list[float]]  # 3 x 4, on luma and chroma about zero
+    sigma: float
+    seed: int
+    paddings: list[Padding]
+
+
+def planar_steps(track: Track) -> PlanarSteps | None:
+    """None for a track that has to go through RGB."""
+    chain, colour = track.chain, _as_planar_colour(track)
+    if colour is None or chain.matrix is None or not _is_one_plain_warp(chain):
+        return None
+    matrix, sigma, seed = colour
+    backward = matrices.invert(chain.matrix)
+    return PlanarSteps(chain.size, backward, matrix.tolist(), sigma, seed, chain.paddings)
 
 
 class PlanarSource:
@@ -30,54 +56,55 @@ class PlanarSource:
 
     def __init__(self, image: Array) -> None:
         self._image = image
-        self._output: Planes | None = None
+        self._buffers: tuple[Planes, Planes] | None = None
 
-    def render(self, track: Track) -> Planes | None:
-        """The track's output, valid until the next call; None if it has to go through RGB."""
-        chain, colour = track.chain, _as_planar_colour(track)
-        if colour is None or not _is_one_plain_warp(chain) or self._image.shape[2] != 3:
-            return None
-        assert chain.matrix is not None
-        matrix, sigma, seed = colour
-        luma, blue, red, (width, height) = output = self._buffers(chain)
-
-        backward = matrices.invert(chain.matrix)
-        # Chroma sits in the middle of each 2 x 2 block, so its coordinates are exactly halved.
-        chroma_backward = matrices.compose(_DOUBLE, backward, _HALF)
+    def render(self, steps: PlanarSteps) -> Planes:
+        """The output, valid until the next call."""
+        if self._buffers is None or self._buffers[0].size != steps.size:
+            self._buffers = _empty_planes(steps.size), _empty_planes(steps.size)
+        output, spare = self._buffers
+        luma, (width, height) = output.luma, steps.size
         source_luma, source_blue, source_red = self._planes
-        warp(source_luma, backward, luma.shape[::-1], out=luma)
-        cb, cr = (warp(p, chroma_backward, blue.shape[::-1]) for p in (source_blue, source_red))
 
-        (gain, _, _, offset), *chroma_rows = matrix.tolist()
-        add_noise(luma, sigma * 255, seed, gain=gain, offset=offset * 255, out=luma)
-        for plane, (_, by_cb, by_cr, shift) in zip((blue, red), chroma_rows, strict=True):
+        warp_rimmed(source_luma, steps.backward, luma)
+        (gain, _, _, offset), *chroma_rows = steps.colour
+        add_noise(luma, steps.sigma * 255, steps.seed, gain=gain, offset=offset * 255, out=luma)
+
+        # Chroma sits in the middle of each 2 x 2 block, so its coordinates are exactly halved.
+        backward = matrices.compose(_DOUBLE, steps.backward, _HALF)
+        cb = warp_rimmed(source_blue, backward, spare.blue)
+        cr = warp_rimmed(source_red, backward, spare.red)
+        for plane, (_, by_cb, by_cr, shift) in zip(output[1:3], chroma_rows, strict=True):
             cv2.addWeighted(cb, by_cb, cr, by_cr, 128 * (1 - by_cb - by_cr) + shift * 255, plane)
 
-        for ring, fill in chain.paddings:
-            _paint(output, ring, fill)
-        luma[:, width:] = luma[:, width - 1 : width]
-        luma[height:] = luma[height - 1]
+        for padding in steps.paddings:
+            _paint(output, padding, spare)
+        _repeat_odd_edges(luma, width, height)
         return output
 
     @lazy
-    def _planes(self) -> tuple[Array, Array, Array]:
+    def _planes(self) -> list[Patch]:
         small = cv2.cvtColor(halve(self._image), cv2.COLOR_RGB2YCrCb)
         luma = cv2.cvtColor(self._image, cv2.COLOR_RGB2GRAY)
-        return luma, cv2.extractChannel(small, 2), cv2.extractChannel(small, 1)
+        return [*map(with_rim, (luma, cv2.extractChannel(small, 2), cv2.extractChannel(small, 1)))]
 
-    def _buffers(self, chain: Chain) -> Planes:
-        if self._output is None or self._output.size != chain.size:
-            columns, rows = ((side + 1) // 2 for side in chain.size)
-            blue, red = np.empty((2, rows, columns), np.uint8)
-            self._output = Planes(
-                np.empty((2 * rows, 2 * columns), np.uint8), blue, red, chain.size
-            )
-        return self._output
+
+def _empty_planes(size: Size) -> Planes:
+    columns, rows = ((side + 1) // 2 for side in size)
+    blue, red = np.empty((2, rows, columns), np.uint8)
+    return Planes(np.empty((2 * rows, 2 * columns), np.uint8), blue, red, size)
+
+
+def _repeat_odd_edges(plane: Array, width: int, height: int) -> None:
+    if width % 2:
+        plane[:, width] = plane[:, width - 1]
+    if height % 2:
+        plane[height] = plane[height - 1]
 
 
 def _is_one_plain_warp(chain: Chain) -> bool:
     # The encoder cannot tell 4:2:0 from the planes of a picture one pixel wide.
-    if chain.matrix is None or not chain.support or min(chain.size) < 2:
+    if not chain.support or min(chain.size) < 2:
         return False
     fills_fit = all(len(padding.fill) in (1, 3) for padding in chain.paddings)
     return fills_fit and min(local_scale(chain)) >= ALIASING_SCALE
@@ -104,14 +131,20 @@ def _as_planar_colour(track: Track) -> tuple[Array, float, int] | None:
     return None if mixes_planes else (matrix, sigma, seed)
 
 
-def _paint(planes: Planes, ring: rings.Ring, fill: tuple[float, ...]) -> None:
-    luma, blue, red, (width, height) = planes
-    outside = rings.rasterise([ring], luma.shape[::-1], outside=True)
-    outside[:, width:] = outside[:, width - 1 : width]
-    outside[height:] = outside[height - 1]
-    level, cb, cr = (TO_YCC @ (fill * (3 // len(fill)))).tolist()
-    cv2.copyTo(np.full_like(luma, round(level)), outside, luma)
+def _paint(planes: Planes, padding: Padding, spare: Planes) -> None:
+    outside = rings.rasterise([padding.ring], planes.luma.shape[::-1], outside=True)
+    _repeat_odd_edges(outside, *planes.size)
     # A block that is half padding or more takes the padding's chroma.
-    blocks = cv2.threshold(halve(outside[:, :, None]), 127, 255, cv2.THRESH_BINARY)[1]
-    for plane, value in ((blue, cb), (red, cr)):
-        cv2.copyTo(np.full_like(plane, min(255, round(128 + value))), blocks, plane)
+    blocks = halve(outside[:, :, None]) & 128
+    masks = outside, blocks, blocks
+    for plane, solid, mask, level in zip(
+        planes[:3], spare[:3], masks, _in_ycc(padding.fill), strict=True
+    ):
+        solid.fill(level)
+        cv2.copyTo(solid, mask, plane)
+
+
+@functools.lru_cache
+def _in_ycc(fill: Fill) -> list[int]:
+    levels = TO_YCC @ (fill * (3 // len(fill))) + (0, 128, 128)
+    return [min(255, round(level)) for level in levels.tolist()]

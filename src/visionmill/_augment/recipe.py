@@ -11,8 +11,9 @@ from pydantic import Field
 
 from visionmill._augment import named, recipe_files
 from visionmill._augment.draft import Draft, Occasion
-from visionmill._augment.op import Op, Parameters, PixelOp, check_fit, with_members
-from visionmill._augment.params import Share
+from visionmill._augment.kinds import Share
+from visionmill._augment.op import Op, PixelOp, check_fit, with_members
+from visionmill._augment.parameters import Parameters
 from visionmill._augment.plan import Plan
 from visionmill._augment.sources import Partners, Sources
 from visionmill._geometry.bare_boxes import BoxRule
@@ -61,7 +62,7 @@ class Recipe:
         settings = Settings(
             box_rule=box_rule, min_visible=min_visible, min_size=min_size, ignore_value=ignore_value
         )
-        self._rules = LabelRules(**dict(settings))
+        self._rules = LabelRules(**vars(settings))
         self._all_ops = list(with_members(self._ops))
         if len(self._all_ops) > MAX_OPS:
             raise RecipeError(f"a recipe may have at most {MAX_OPS} ops")

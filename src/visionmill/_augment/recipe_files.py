@@ -7,7 +7,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from visionmill._augment.op import REGISTRY, Op, ParameterError, Parameters
+from visionmill._augment.op import REGISTRY, Op
+from visionmill._augment.parameters import ParameterError, Parameters
 from visionmill._codecs.text import MAX_YAML_BYTES, Place, YamlDocument, encode_yaml
 from visionmill._geometry.labels import LabelRules
 from visionmill._runtime.errors import InputError, RecipeError, excerpt, suggest
@@ -31,7 +32,7 @@ def read(path: str, settings_type: type[Parameters]) -> tuple[list[Op], dict[str
         cause = f"the recipe is of version {excerpt(version)}; upgrade visionmill to read it"
         raise RecipeError(cause, file=path, line=document.line("version"))
     ops = _ops(document, settings.pop("ops") or [], ("ops",))
-    return ops, dict(_build(document, settings_type, settings, ()))
+    return ops, vars(_build(document, settings_type, settings, ()))
 
 
 def read_document(path: str | os.PathLike[str]) -> YamlDocument:
@@ -71,10 +72,10 @@ def _op(document: YamlDocument, entry: Any, place: Place) -> Op:
         raise fault(f"there is no op {excerpt(name)}; {suggest(name, REGISTRY)}")
     op_type, place = REGISTRY[name], (*place, name)
     if not isinstance(given, dict | None):
-        example = next(each for each in [*op_type.model_fields, "p"][len(Op.model_fields) :])
+        example = next((each for each in op_type._fields() if each not in Op._fields()), "p")
         raise fault(f"name the parameters of {name}, as in '{name}: {{{example}: ...}}'")
     parameters = dict(given or {})
-    if "ops" in parameters and "ops" in op_type.model_fields:
+    if "ops" in parameters and "ops" in op_type._fields():
         parameters["ops"] = _ops(document, parameters["ops"], (*place, "ops"))
     return _build(document, op_type, parameters, place)
 

@@ -134,13 +134,13 @@ def inspect(src: Source, task: Task = None, json: Json = False, debug: Debug = F
     """Count what a dataset holds."""
     reading: dict[str, Any] = {"task": task}
     result = vm.inspect(src, **reading)
-    used = f"{len(result.instances_per_class):,} used"
+    used = result.instances_per_class
     table = {
         "format": f"{result.format} ({', '.join(result.label_kinds) or 'no labels'})",
         "samples": f"{result.samples:,} ({report.largest(result.splits)})",
         "backgrounds": f"{result.backgrounds:,}",
         "instances": f"{result.instances:,}",
-        "classes": f"{len(result.classes):,}, {used} ({report.largest(result.instances_per_class)})",
+        "classes": f"{len(result.classes):,}, {len(used):,} used ({report.largest(used)})",
         "sizes": f"{len(result.sizes):,} ({report.largest(result.sizes)})",
     }
     return report.finish(result, report.table(table), json, is_answer=True)

@@ -135,7 +135,7 @@ def _move_shapes(
     if bare.any():
         rule = bare_boxes.effective_rule(rule, mapping)
         outlines = [Polygon(bare_boxes.outline(box, rule)) for box in instances.boxes[bare]]
-        for row, outline in zip(bare.nonzero()[0], outlines, strict=True):
+        for row, outline in zip(np.flatnonzero(bare).tolist(), outlines, strict=True):
             found, share[row] = sight.move_polygon(outline)
             boxes[row] = 0 if found is None else found.box
     return boxes, share, columns

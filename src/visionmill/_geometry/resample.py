@@ -21,6 +21,7 @@ ALIASING_SCALE = 0.5 - 1e-9
 _TIE_BREAK = 1e-3
 _MAP_TOLERANCE = 0.04  # pixels that an interpolated distortion map may be off
 _COARSE_STEP = 8
+_RIM = 4
 _OPENCV_TYPES = (np.uint8, np.uint16, np.int16, np.float32, np.float64)
 
 
@@ -79,17 +80,35 @@ def resample_window(patch: Patch, mapping: Mapping, window: Window, *, nearest: 
     if aligned is not None:
         return aligned
     return _warp_bands(
-        lambda bands: warp(bands, backward, size, nearest=nearest),
+        lambda bands: _warp(bands, backward, size, nearest=nearest),
         patch.pixels,
         size,
         worth_a_fourth_band=not nearest,
     )
 
 
-def warp(
-    pixels: Array, backward: Matrix, size: Size, *, nearest: bool = False, out: Array | None = None
+def with_rim(pixels: Array) -> Patch:
+    """A source to be warped many times, with its edges repeated once and for all."""
+    rimmed = cv2.copyMakeBorder(pixels, *(_RIM,) * 4, cv2.BORDER_REPLICATE)
+    return Patch(rimmed, (-_RIM, -_RIM))
+
+
+def warp_rimmed(patch: Patch, backward: Matrix, out: Array) -> Array:
+    """`_warp` for a source from `with_rim`, which needs none of OpenCV's slow edge handling."""
+    to_patch = matrices.compose(backward, patch.from_source)
+    return _warp(patch.pixels, to_patch, out.shape[1::-1], out=out, border=cv2.BORDER_CONSTANT)
+
+
+def _warp(
+    pixels: Array,
+    backward: Matrix,
+    size: Size,
+    *,
+    nearest: bool = False,
+    out: Array | None = None,
+    border: int = cv2.BORDER_REPLICATE,
 ) -> Array:
-    """Sample `pixels` where `backward` takes each output pixel's centre. Edges are repeated."""
+    """Sample `pixels` where `backward` takes each output pixel's centre."""
     # OpenCV puts pixel centres on integers; ours are on halves.
     back = -0.5 + _TIE_BREAK * nearest
     centred = matrices.compose(
@@ -98,10 +117,8 @@ def warp(
     matrix = np.array(centred).reshape(3, 3)
     flags = (cv2.INTER_NEAREST if nearest else cv2.INTER_LINEAR) | cv2.WARP_INVERSE_MAP
     if matrices.is_affine(backward):
-        return np.asarray(
-            cv2.warpAffine(pixels, matrix[:2], size, out, flags, cv2.BORDER_REPLICATE)
-        )
-    return np.asarray(cv2.warpPerspective(pixels, matrix, size, out, flags, cv2.BORDER_REPLICATE))
+        return np.asarray(cv2.warpAffine(pixels, matrix[:2], size, out, flags, border))
+    return np.asarray(cv2.warpPerspective(pixels, matrix, size, out, flags, border))
 
 
 def halve(image: Array, x: bool = True, y: bool = True) -> Array:

@@ -12,9 +12,9 @@ import numpy as np
 
 from visionmill._augment.draft import Draft
 from visionmill._augment.filters import LEVELS, clip_float, transform_colours
+from visionmill._augment.kinds import Factors, SignedShares, Spread, within
 from visionmill._augment.op import Op, PixelOp
 from visionmill._augment.ops.tone import LUMA, Brightness, Contrast
-from visionmill._augment.params import Factors, SignedShares, Spread, within
 from visionmill._runtime.arrays import Array, as_pixels, white
 from visionmill._runtime.randomness import KeyedRandom, array_generator
 

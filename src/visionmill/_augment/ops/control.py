@@ -7,9 +7,10 @@ import math
 from collections.abc import Sequence
 from typing import Annotated
 
-from pydantic import Field, InstanceOf
+from pydantic import Field
 
 from visionmill._augment.draft import Draft
+from visionmill._augment.kinds import FillColour, IntRange, within
 from visionmill._augment.op import Op
 from visionmill._augment.ops.colour import Saturation
 from visionmill._augment.ops.detail import Sharpness
@@ -22,14 +23,13 @@ from visionmill._augment.ops.tone import (
     Solarize,
 )
 from visionmill._augment.ops.turning import Affine, Rotate
-from visionmill._augment.params import FillColour, IntRange, within
 from visionmill._runtime.randomness import KeyedRandom, derive_key
 
 _TOP_MAGNITUDE = 30
 
 
 class Group(Op, abstract=True):
-    ops: Annotated[tuple[InstanceOf[Op], ...], Field(min_length=1)]
+    ops: Annotated[tuple[Op, ...], Field(min_length=1)]
 
     def members(self) -> Sequence[Op]:
         return self.ops

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from itertools import accumulate
-from typing import Annotated, Self
+from typing import Annotated
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from visionmill._augment.draft import Draft
+from visionmill._augment.kinds import FillColour, Spread, within
 from visionmill._augment.op import GeometricOp
-from visionmill._augment.params import FillColour, Spread, within
+from visionmill._augment.parameters import ParameterError
 from visionmill._geometry.moves import MAX_ELASTIC_SHARE, ElasticWarp, GridWarp, LensWarp
 from visionmill._runtime.randomness import KeyedRandom
 
@@ -21,13 +22,10 @@ class Elastic(GeometricOp):
     spacing: Annotated[float, Field(ge=4, le=10_000)] = 80
     fill: FillColour = (0,)
 
-    @model_validator(mode="after")
-    def _cannot_fold(self) -> Self:
+    def _check(self) -> None:
         if self.shift > MAX_ELASTIC_SHARE * self.spacing:
-            raise ValueError(
-                f"a shift over {MAX_ELASTIC_SHARE} of the spacing could fold the picture"
-            )
-        return self
+            limit = f"{MAX_ELASTIC_SHARE} of the spacing"
+            raise ParameterError(f"elastic: a shift over {limit} could fold the picture")
 
     def draw(self, draft: Draft, random: KeyedRandom) -> None:
         draft.add(ElasticWarp(random.new_seed(), self.shift, self.spacing, draft.size, self.fill))

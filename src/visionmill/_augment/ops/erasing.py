@@ -6,9 +6,9 @@ import math
 from typing import Annotated
 
 from visionmill._augment.draft import Draft
+from visionmill._augment.kinds import FillColour, IntRange, Range, Shares, within
 from visionmill._augment.op import Op
 from visionmill._augment.ops.framing import random_offset
-from visionmill._augment.params import FillColour, IntRange, Range, Shares, within
 from visionmill._augment.steps import Erase
 from visionmill._geometry.rings import Window
 from visionmill._runtime.arrays import Size

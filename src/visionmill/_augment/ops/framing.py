@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import Field
 
 from visionmill._augment.draft import Draft
+from visionmill._augment.kinds import FillColour, FrameSize, Range, Share, Side, within
 from visionmill._augment.op import GeometricOp
-from visionmill._augment.params import FillColour, FrameSize, Range, Share, Side, within
 from visionmill._geometry.matrices import Matrix, affine, translation
 from visionmill._geometry.moves import Warp
 from visionmill._runtime.arrays import Size

@@ -8,9 +8,9 @@ import cv2
 import numpy as np
 
 from visionmill._augment.filters import clip_float
+from visionmill._augment.kinds import Shares
 from visionmill._augment.noise import add_noise
 from visionmill._augment.op import PixelOp
-from visionmill._augment.params import Shares
 from visionmill._runtime.arrays import Array, as_pixels, white
 from visionmill._runtime.randomness import KeyedRandom, array_generator
 

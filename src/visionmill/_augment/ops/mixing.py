@@ -9,10 +9,10 @@ import numpy as np
 from pydantic import Field
 
 from visionmill._augment.draft import Draft
+from visionmill._augment.kinds import FillColour, FrameSize, Share, Shares
 from visionmill._augment.op import Op
 from visionmill._augment.ops.erasing import random_window
 from visionmill._augment.ops.framing import Letterbox, random_offset, scaled, stretch
-from visionmill._augment.params import FillColour, FrameSize, Share, Shares
 from visionmill._augment.steps import Overlay
 from visionmill._geometry import rings
 from visionmill._geometry.matrices import translation

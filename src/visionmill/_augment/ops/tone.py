@@ -9,8 +9,7 @@ import cv2
 import numpy as np
 
 from visionmill._augment.filters import LEVELS, clip_float, look_up
-from visionmill._augment.op import PixelOp
-from visionmill._augment.params import (
+from visionmill._augment.kinds import (
     Factors,
     FrameSize,
     IntRange,
@@ -20,6 +19,7 @@ from visionmill._augment.params import (
     SignedShares,
     within,
 )
+from visionmill._augment.op import PixelOp
 from visionmill._runtime.arrays import Array, as_pixels, white
 from visionmill._runtime.errors import RecipeError
 

@@ -7,9 +7,7 @@ from typing import Annotated
 
 import numpy as np
 
-from visionmill._augment.op import GeometricOp
-from visionmill._augment.ops.framing import Warping
-from visionmill._augment.params import (
+from visionmill._augment.kinds import (
     Degrees,
     FillColour,
     FrameSize,
@@ -20,6 +18,8 @@ from visionmill._augment.params import (
     Spread,
     within,
 )
+from visionmill._augment.op import GeometricOp
+from visionmill._augment.ops.framing import Warping
 from visionmill._geometry import rings
 from visionmill._geometry.matrices import (
     IDENTITY,

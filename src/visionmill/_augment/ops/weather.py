@@ -9,9 +9,9 @@ import cv2
 import numpy as np
 
 from visionmill._augment.filters import clip_float
+from visionmill._augment.kinds import Degrees, IntRange, Range, Shares, within
 from visionmill._augment.ops.grain import Seeded
 from visionmill._augment.ops.tone import scale_levels
-from visionmill._augment.params import Degrees, IntRange, Range, Shares, within
 from visionmill._runtime.arrays import Array, white
 from visionmill._runtime.randomness import array_generator
 

@@ -11,8 +11,8 @@ from visionmill._augment.op import PixelOp
 from visionmill._augment.recipe import Recipe, resolve
 from visionmill._formats.base import LabelFrame, Reader, ReadOptions, Task
 from visionmill._formats.dataset import open_reader, require_samples
-from visionmill._jobs.augment.making import Settings
 from visionmill._jobs.augment.run import AugmentResult, Run
+from visionmill._jobs.augment.variants import Settings
 from visionmill._jobs.augment.watch import Watcher
 from visionmill._jobs.ledger import Ledger
 from visionmill._jobs.placement import check_apart, real_path

@@ -2,43 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from visionmill._augment.layers import instances_of, layers_of
-from visionmill._augment.planar import PlanarSource
-from visionmill._augment.recipe import Recipe
-from visionmill._augment.sources import Sources
-from visionmill._codecs import jpeg
-from visionmill._codecs.pictures import encode_picture, file_type_of_name
 from visionmill._formats.base import Entry, Loaded, Reader, Writer
+from visionmill._jobs.augment.variants import Settings, make_variants
 from visionmill._jobs.ledger import Record
-from visionmill._model.sample import MAIN_VIEW, Sample
-from visionmill._runtime.arrays import to_8_bits
+from visionmill._model.sample import Sample
 from visionmill._runtime.digest import digest
 from visionmill._runtime.errors import InputError, OutputError, Problem, RecipeError
 from visionmill._runtime.storage import Storage
-from visionmill._version import __version__
-
-
-@dataclass(frozen=True)
-class Settings:
-    recipe: Recipe
-    variants: int
-    seed: int
-    quality: int
-
-    def digest(self, reader: Reader) -> str:
-        """Everything but the sources that decides an output's bytes."""
-        parts = [__version__, self.recipe.to_yaml(), self.seed, self.quality, reader.settings]
-        for op_type in dict.fromkeys(map(type, self.recipe._all_ops)):
-            if not op_type.__module__.startswith("visionmill."):
-                parts.append(_code_of(op_type))
-        return digest(ascii(parts).encode())
 
 
 class Task(NamedTuple):
@@ -105,31 +79,15 @@ class Maker:
     def _outputs(
         self, loaded: Loaded, numbers: Sequence[int], partners: Partners
     ) -> Iterator[tuple[int, tuple[bytes, ...]]]:
-        sample, settings = loaded.sample, self.settings
-        image = sample.image  # decoding finds a cut-off picture before anything is written
-        file_type = file_type_of_name(sample.key) or loaded.picture.file_type
-        if any(numbers):
-            settings.recipe._check_fit(sample)
-        planar = PlanarSource(image) if file_type == "jpeg" and image.dtype == np.uint8 else None
-        for number in numbers:
-            if number == 0:
-                yield 0, self.writer.encode(sample.instances, sample.size, loaded.picture.content)
-                continue
-            sources = Sources(sample, partners)
-            plan = settings.recipe._plan(sources, settings.seed, 0, number)
-            track = plan._track(MAIN_VIEW)
-            if planes := planar and planar.render(track):
-                picture = jpeg.encode_planes(planes, settings.quality)
-                instances = instances_of(layers_of(track), sources, MAIN_VIEW, plan._rules)
-            else:
-                variant = plan._apply(sources)
-                pixels, instances = variant.image, variant.instances
-                if file_type == "jpeg":
-                    pixels = to_8_bits(pixels)  # a 16-bit PNG named .jpg
-                elif loaded.picture.is_grey and (pixels == pixels[:, :, :1]).all():
-                    pixels = pixels[:, :, :1]
-                picture = encode_picture(pixels, file_type, settings.quality)
-            yield number, self.writer.encode(instances, track.chain.size, picture)
+        sample, picture = loaded.sample, loaded.picture
+        _ = sample.image  # decoding finds a cut-off picture before anything is written
+        if variants := [number for number in numbers if number]:
+            self.settings.recipe._check_fit(sample)
+        if 0 in numbers:
+            yield 0, self.writer.encode(sample.instances, sample.size, picture.content)
+        made = make_variants(sample, picture, variants, self.settings, partners)
+        for number, variant in zip(variants, made, strict=True):
+            yield number, self.writer.encode(*variant)
 
     def _matching_foreign_files(
         self, task: Task, outputs: list[tuple[int, tuple[bytes, ...]]]
@@ -184,10 +142,3 @@ def _stored(problem: Problem, reader: Reader, entry: Entry) -> tuple[str, int, s
         problem.message[len(problem.file) :].partition(": ")[2],
         problem.line,
     )
-
-
-def _code_of(op_type: type) -> str:
-    try:
-        return inspect.getsource(op_type)
-    except (OSError, TypeError):  # typed at a prompt
-        return op_type.__qualname__

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from visionmill._formats.base import TRAIN, Entry, Reader, Writer, Written
-from visionmill._jobs.augment.making import Maker, Outcome, Settings, Task
+from visionmill._jobs.augment.making import Maker, Outcome, Task
 from visionmill._jobs.augment.survey import Surveyor
+from visionmill._jobs.augment.variants import Settings
 from visionmill._jobs.ledger import Ledger, Record
 from visionmill._runtime.errors import Problem, UsageError, warning
 from visionmill._runtime.executors import Executor

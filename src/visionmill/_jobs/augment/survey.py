@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from visionmill._formats.base import TRAIN, Entry, Reader, Writer
-from visionmill._jobs.augment.making import Settings, Task
+from visionmill._jobs.augment.making import Task
 from visionmill._jobs.augment.naming import settle_names
+from visionmill._jobs.augment.variants import Settings
 from visionmill._jobs.ledger import Record
 from visionmill._runtime.digest import digest
 from visionmill._runtime.errors import InputError, Problem, warning
