@@ -3,9 +3,11 @@
     python peer_augment.py albumentations|floor SRC OUT WORKERS
 
 Tuned: crop and rotation are one Affine, noise is grey, JPEG goes through simplejpeg, workers are
-forked after the imports, and OpenCV's own threads are off. It checks nothing and keeps no ledger.
+forked after the imports, OpenCV's own threads are off, and glibc keeps freed memory as it does in
+our command. It checks nothing and keeps no ledger.
 """
 
+import ctypes
 import multiprocessing
 import sys
 from pathlib import Path
@@ -15,6 +17,10 @@ import simplejpeg
 
 MODE, SOURCE, OUT, WORKERS = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4])
 VARIANTS = 7
+
+if sys.platform == "linux":
+    ctypes.CDLL(None).mallopt(-3, 32 << 20)
+    ctypes.CDLL(None).mallopt(-1, 64 << 20)
 
 if MODE == "albumentations":
     import albumentations as A

@@ -10,6 +10,7 @@ from visionmill._version import __version__ as __version__
 
 if _TYPE_CHECKING:
     from visionmill import ops as ops
+    from visionmill._adapters.compose import Compose as Compose
     from visionmill._augment.plan import Plan as Plan
     from visionmill._augment.recipe import Recipe as Recipe
     from visionmill._formats.dataset import Dataset as Dataset
@@ -36,6 +37,7 @@ if _TYPE_CHECKING:
 _HOMES = {
     name: module
     for module, names in {
+        "_adapters.compose": "Compose",
         "_augment.plan": "Plan",
         "_augment.recipe": "Recipe",
         "_formats.dataset": "Dataset open",

@@ -61,22 +61,22 @@ def _stretches(bank: Array, height: int, width: int, seed: int) -> Iterator[tupl
         yield slice(top, top + step), bank[start : start + count].reshape(-1, width)
 
 
-def _uniform_bits() -> Array:
+def _bank_from(quantiles: Array) -> Array:
+    """Random picks from a table of 65,536 equally likely values."""
     # Raw Philox output is the same in every NumPy release; its distributions are not.
-    return np.random.Philox(key=0).random_raw(_BANK_SIZE // 4).astype("<u8", copy=False).view("<u2")
+    bits = np.random.Philox(key=0).random_raw(_BANK_SIZE // 4).astype("<u8", copy=False)
+    return np.concatenate([quantiles.take(part) for part in bits.view("<u2").reshape(256, -1)])
 
 
 @functools.cache
 def _byte_bank() -> Array:
     cdf = NormalDist(128, _BYTE_SIGMA).cdf
     ends = [0, *(round(cdf(level + 0.5) * 65536) for level in range(255)), 65536]
-    bank: Array = np.arange(256, dtype=np.uint8).repeat(np.diff(ends))[_uniform_bits()]
-    return bank
+    return _bank_from(np.arange(256, dtype=np.uint8).repeat(np.diff(ends)))
 
 
 @functools.cache
 def _float_bank() -> Array:
     quantile = NormalDist().inv_cdf
     table = np.array([quantile((level + 0.5) / 65536) for level in range(65536)], np.float32)
-    bank: Array = table[_uniform_bits()]
-    return bank
+    return _bank_from(table)

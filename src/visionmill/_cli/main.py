@@ -1,5 +1,6 @@
 """The commands. Each imports its job only when it runs, so `--help` is quick."""
 
+import gc
 import sys
 from typing import Annotated, Any
 
@@ -150,13 +151,16 @@ def inspect(src: Source, task: Task = None, json: Json = False, debug: Debug = F
 def recipes(
     name: Annotated[str | None, Argument(metavar="[NAME]", help="A recipe's name or file.")] = None,
     size: Size = None,
+    from_albumentations: Annotated[
+        str | None, Option(metavar="FILE", help="Convert a pipeline that A.save wrote.")
+    ] = None,
     plugins: Plugins = None,
     json: Json = False,
     debug: Debug = False,
 ) -> int:
     """List the named recipes, or print one as YAML to start from."""
     process.prepare(plugins)
-    result = vm.recipes(name, size=size)
+    result = vm.recipes(name, size=size, from_albumentations=from_albumentations)
     return report.finish(result, result.yaml or "\n".join(result.names), json, is_answer=True)
 
 
@@ -201,4 +205,5 @@ def main() -> None:
         if "--debug" in arguments:
             raise
         status = report.fail(error, "--json" in arguments)
+    gc.freeze()  # the exit need not search every object for cycles
     sys.exit(status)

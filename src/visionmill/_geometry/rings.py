@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -19,6 +19,8 @@ Window: TypeAlias = tuple[int, int, int, int]  # left, top, right, bottom
 # Rounding in a chain of matrices stays far below this many pixels.
 SLACK = 1e-6
 _CURVE_STEP = 3.0
+_CENTRE = 0.5 + SLACK
+_FEW_POINTS = 12
 
 
 def rectangle(left: float, top: float, right: float, bottom: float) -> Ring:
@@ -31,21 +33,33 @@ def clip(ring: Ring, plane: HalfPlane) -> Ring:
     heights = [a * x + b * y + c for x, y in ring]
     if not heights or min(heights) >= -SLACK:
         return ring
-    kept = []
-    before, height_before = ring[-1], heights[-1]
-    for point, height in zip(ring, heights, strict=True):
-        if height * height_before < 0:
-            t = height_before / (height_before - height)
-            x, y = before
-            kept.append((x + t * (point[0] - x), y + t * (point[1] - y)))
-        if height >= 0:
-            kept.append(point)
-        before, height_before = point, height
-    return kept if len(kept) >= 3 else ()
+    if max(heights) <= 0:
+        return ()
+    inside = bytes([height >= 0 for height in heights])
+    kept: list[Point] = []
+    at, count = 0, len(ring)
+    # Whole runs of inner points are copied at once; only the crossings are worked out.
+    while (start := inside.find(1, at)) >= 0:
+        end = inside.find(0, start)
+        at = count if end < 0 else end
+        if not inside[start - 1]:
+            kept.append(_crossing(ring, heights, start, start - 1))
+        kept += ring[start:at]
+        if not inside[at % count]:
+            kept.append(_crossing(ring, heights, at - 1, at % count))
+    return kept
+
+
+def _crossing(ring: Ring, heights: list[float], inner: int, outer: int) -> Point:
+    (x0, y0), (x1, y1) = ring[inner], ring[outer]
+    along = heights[inner] / (heights[inner] - heights[outer])
+    return x0 + along * (x1 - x0), y0 + along * (y1 - y0)
 
 
 def transform(ring: Ring, matrix: Matrix) -> Ring:
     a, b, c, d, e, f, g, h, i = matrix
+    if (g, h, i) == (0, 0, 1):
+        return [(a * x + b * y + c, d * x + e * y + f) for x, y in ring]
     return [
         ((a * x + b * y + c) / (w := g * x + h * y + i), (d * x + e * y + f) / w) for x, y in ring
     ]
@@ -101,17 +115,33 @@ def rasterise(rings: Iterable[Ring | Array], size: Size, *, outside: bool = Fals
     Exact, where `cv2.fillPoly` also paints every pixel that the outline passes.
     """
     width, height = size
-    crossings = [_row_crossings(ring, size) for ring in rings if len(ring)]
-    edges = np.concatenate([(0, width * height), *crossings]).astype(np.intp)
-    edges.sort()
-    values = np.zeros(len(edges) - 1, np.uint8)
+    edges = np.concatenate([(0.0, width * height), *_crossings(rings, size)])
+    starts = np.ceil(edges, out=edges).astype(np.intp)
+    starts.sort()
+    values = np.zeros(len(starts) - 1, np.uint8)
     values[0 if outside else 1 :: 2] = 255
-    return values.repeat(edges[1:] - edges[:-1]).reshape(height, width)
+    return values.repeat(starts[1:] - starts[:-1]).reshape(height, width)
+
+
+def _crossings(rings: Iterable[Ring | Array], size: Size) -> Iterator[Array]:
+    """Where the rings cross the rows of pixel centres, as fractional flat indices."""
+    width, height = size
+    for ring in rings:
+        if len(ring) > _FEW_POINTS or not all(-0.4 < x < width + 0.4 for x, _ in ring):
+            yield _row_crossings(ring, size)
+            continue
+        # Inside the frame, a straight edge's crossings are evenly spaced indices.
+        points = [(float(x) - _CENTRE, float(y) - _CENTRE) for x, y in ring]
+        for (x0, y0), (x1, y1) in zip(points, points[1:] + points[:1], strict=True):
+            top, bottom = max(0, math.ceil(min(y0, y1))), min(height, math.ceil(max(y0, y1)))
+            if top < bottom:
+                slope = (x1 - x0) / (y1 - y0)
+                first = top * width + x0 + slope * (top - y0)
+                yield np.arange(bottom - top) * (width + slope) + first
 
 
 def _row_crossings(ring: Ring | Array, size: Size) -> Array:
-    """For each crossing of a row of pixel centres, the flat index of the next pixel."""
-    x, y = np.array([*ring, ring[0]], np.float64).T - (0.5 + SLACK)
+    x, y = np.array([*ring, ring[0]], np.float64).T - _CENTRE
     row = np.minimum(np.maximum(np.ceil(y), 0), size[1]).astype(np.intp)
     count = abs(row[1:] - row[:-1])
     slope = (x[1:] - x[:-1]) / (y[1:] - y[:-1] + (count == 0) * 1e30)

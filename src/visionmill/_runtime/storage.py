@@ -91,8 +91,7 @@ def write_file(path: str, content: bytes) -> None:
     scratch = os.path.join(os.path.dirname(real), f".visionmill-{os.getpid()}.tmp")
     try:
         os.makedirs(os.path.dirname(real), exist_ok=True)
-        with open(scratch, "wb") as file:
-            file.write(content)
+        _write_new(scratch, content)
         os.replace(scratch, real)
     except OSError as error:
         with contextlib.suppress(OSError):
@@ -177,8 +176,7 @@ class LocalStorage:
         scratch = f"{self._scratch}{os.sep}{next(self._scratch_numbers)}"
         try:
             folder = self._writable_folder(key)
-            with open(scratch, "wb") as file:
-                file.write(content)
+            _write_new(scratch, content)
             try:
                 os.replace(scratch, self._prefix + key)
             except FileNotFoundError:
@@ -218,7 +216,7 @@ class LocalStorage:
 
     def _writable_folder(self, key: str) -> str:
         """The key's folder, once it is known that no `..` or link leads it out of the root."""
-        folder = os.path.dirname(self._prefix + key)
+        folder = self._prefix + key.rpartition("/")[0]
         if folder not in self._checked_folders:
             if not is_within(os.path.realpath(folder), self.root):
                 cause = "this path leads out of the output folder; remove the link on its way"
@@ -242,6 +240,17 @@ def is_within(path: str, folder: str) -> bool:
     return os.path.join(os.path.normcase(path), "").startswith(
         os.path.join(os.path.normcase(folder), "")
     )
+
+
+def _write_new(path: str, content: bytes) -> None:
+    # Three system calls, fewer than open() makes; each one hands the GIL over.
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
+    descriptor, rest = os.open(path, flags, 0o666), memoryview(content)
+    try:
+        while rest:
+            rest = rest[os.write(descriptor, rest) :]
+    finally:
+        os.close(descriptor)
 
 
 def _try_lock(descriptor: int) -> bool:

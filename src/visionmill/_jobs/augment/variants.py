@@ -11,7 +11,6 @@ import numpy as np
 
 from visionmill._augment import cpu
 from visionmill._augment.layers import instances_of, layers_of
-from visionmill._augment.ops.mixing import MixingOp
 from visionmill._augment.planar import PlanarSource, planar_steps
 from visionmill._augment.recipe import Recipe
 from visionmill._augment.sources import Partners, Sources
@@ -23,9 +22,6 @@ from visionmill._model.sample import MAIN_VIEW, Sample
 from visionmill._runtime.arrays import Array, Size, to_8_bits
 from visionmill._runtime.digest import digest
 from visionmill._version import __version__
-
-# Python runs faster when no pixel work empties the processor's caches in between.
-_DRAWN_TOGETHER = 16
 
 
 @dataclass(frozen=True)
@@ -62,23 +58,16 @@ def make_variants(
     file_type = file_type_of_name(sample.key) or picture.file_type
     may_be_planar = file_type == "jpeg" and image.dtype == np.uint8 and image.shape[2] == 3
     planes = PlanarSource(image)
-    # A plan holds on to its partners' pixels, so those are drawn one at a time.
-    together = 1 if any(isinstance(op, MixingOp) for op in recipe._all_ops) else _DRAWN_TOGETHER
-    for start in range(0, len(numbers), together):
+    for number in numbers:
         sources = Sources(sample, partners)
-        tracks = [
-            recipe._plan(sources, settings.seed, 0, number)._track(MAIN_VIEW)
-            for number in numbers[start : start + together]
-        ]
-        labels = [instances_of(layers_of(t), sources, MAIN_VIEW, recipe._rules) for t in tracks]
-        shortcuts = [planar_steps(track) if may_be_planar else None for track in tracks]
-        for track, instances, steps in zip(tracks, labels, shortcuts, strict=True):
-            if steps:
-                encoded = jpeg.encode_planes(planes.render(steps), settings.quality)
-            else:
-                pixels = _as_stored(cpu.render(track, sources, MAIN_VIEW), file_type, picture)
-                encoded = encode_picture(pixels, file_type, settings.quality)
-            yield Variant(instances, track.chain.size, encoded)
+        track = recipe._plan(sources, settings.seed, 0, number)._track(MAIN_VIEW)
+        instances = instances_of(layers_of(track), sources, MAIN_VIEW, recipe._rules)
+        if may_be_planar and (steps := planar_steps(track)):
+            encoded = jpeg.encode_planes(planes.render(steps), settings.quality)
+        else:
+            pixels = _as_stored(cpu.render(track, sources, MAIN_VIEW), file_type, picture)
+            encoded = encode_picture(pixels, file_type, settings.quality)
+        yield Variant(instances, track.chain.size, encoded)
 
 
 def _as_stored(pixels: Array, file_type: str, source: EncodedPicture) -> Array:
