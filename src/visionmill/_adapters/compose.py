@@ -1,0 +1,254 @@
+"""`vm.Compose`: a recipe that takes the Albumentations call."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from visionmill._adapters import containers, moving
+from visionmill._adapters.call import Call
+from visionmill._adapters.call_rules import CallRules, read_rules
+from visionmill._adapters.draws import Draws
+from visionmill._augment import cpu
+from visionmill._augment.layers import Layer
+from visionmill._augment.op import Op, with_members
+from visionmill._augment.ops.mixing import MixingOp
+from visionmill._augment.recipe import Recipe
+from visionmill._augment.sources import Sources
+from visionmill._augment.steps import Track
+from visionmill._model.sample import MAIN_VIEW, Sample
+from visionmill._runtime.arrays import Array
+from visionmill._runtime.errors import (
+    InputError,
+    RecipeError,
+    UsageError,
+    VisionmillWarning,
+    excerpt,
+    whole_number,
+)
+from visionmill._runtime.randomness import KeyedRandom
+
+_NOTHING = Recipe()
+_CONVERTING = "`visionmill recipes --from-albumentations FILE` converts what A.save wrote"
+
+
+class PartnerCalls(Protocol):
+    """Other samples, each a dict of the keywords that a call takes."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Mapping[str, Any]: ...
+
+
+class Compose:
+    """A recipe, or a list of our ops, behind the call that Albumentations takes.
+
+    bbox_params, keypoint_params: dicts, or Albumentations' own objects.
+    additional_targets: more keywords, each mapped to `image`, `mask`, `bboxes`, `keypoints`, or
+        `unchanged` for one that is handed back as it is.
+    p: the chance that anything is done.
+    seed: without one, every call draws afresh. With one, a draw depends on the seed, the worker
+        and the number of calls it has had; or, if the call gives `draw_key=`, on that and the seed.
+    fill_mask: what masks hold on padding. By default 0, but a Recipe's `ignore_value` for a
+        `mask` that is a map of classes.
+    flip_idx: for each keypoint of an object, the one it becomes in a mirror.
+    partners: where mixing ops find other samples, as dicts of the call's keywords.
+
+    >>> from visionmill import ops
+    >>> flip = Compose([ops.HorizontalFlip(p=1)], bbox_params={"format": "coco"})
+    >>> flip(image=np.zeros((50, 100, 3), np.uint8), bboxes=[[10, 5, 20, 30, "cat"]])["bboxes"]
+    [[70.0, 5.0, 20.0, 30.0, 'cat']]
+    """
+
+    def __init__(
+        self,
+        transforms: Recipe | Sequence[Op],
+        bbox_params: object = None,
+        keypoint_params: object = None,
+        additional_targets: Mapping[str, str] | None = None,
+        p: float = 1.0,
+        *,
+        seed: int | None = None,
+        fill_mask: float | None = None,
+        flip_idx: Sequence[int] | None = None,
+        partners: PartnerCalls | None = None,
+    ) -> None:
+        self.recipe = _as_recipe(transforms)
+        if not isinstance(p, (int, float)) or not 0 <= p <= 1:
+            raise UsageError(f"p must be a number from 0 to 1, not {excerpt(p)}")
+        if not isinstance(fill_mask, (int, float, np.integer, np.floating, type(None))):
+            raise UsageError(f"fill_mask must be one number, not {excerpt(fill_mask)}")
+        self._mixes = any(isinstance(op, MixingOp) for op in with_members(self.recipe.ops))
+        if self._mixes and partners is None:
+            raise RecipeError("this recipe mixes several samples; give Compose partners=")
+        self._rules = read_rules(bbox_params, keypoint_params, additional_targets, flip_idx)
+        self._label_rules = self.recipe._rules
+        if (boxes := self._rules.boxes) and boxes.min_visibility is not None:
+            least = boxes.min_visibility
+            self._label_rules = dataclasses.replace(self._label_rules, min_visible=least)
+        self._p, self._fill_mask, self._partners = p, fill_mask, partners
+        self._draws = Draws(seed)
+        self._epoch = 0
+        self._fill_was_checked = False
+
+    def set_epoch(self, epoch: int) -> None:
+        """Name the epoch, for `until_epoch` and `draw_key`. Running workers do not see it."""
+        self._epoch = whole_number("epoch", epoch, 0, 2**31)
+
+    def __call__(
+        self, *unnamed: Any, force_apply: bool = False, draw_key: object = None, **data: Any
+    ) -> dict[str, Any]:
+        """The same keywords, augmented, in new containers of the kind that they came in."""
+        if unnamed:
+            raise UsageError("name the arguments, as in transform(image=image)")
+        call = Call(data, self._rules)
+        if self._mixes:
+            _check_mixable(call)
+        random = KeyedRandom(self._draws.next_key(draw_key))
+        seed = random.getrandbits(128)
+        recipe = self.recipe if random.random() < self._p or force_apply else _NOTHING
+        partners = None if self._partners is None else _Partners(self._partners, self._rules, call)
+        plan = recipe.plan(call.sample, seed=seed, epoch=self._epoch, partners=partners)
+        layers = [
+            (layer, call if partners is None else partners.call_of(layer._track))
+            for layer in plan.layers()
+        ]
+        moved: dict[str, list[Array]] = {
+            name: [self._picture(each, plan._track(None), partners) for each in call.arrays(name)]
+            for name in call.named("image", "images")
+        }
+        if names := call.named("mask", "masks"):
+            shown = [(layer, each, moving.seen_by(layer)) for layer, each in layers if layer._leads]
+            moved |= {name: self._masks(name, call, shown) for name in names}
+        result = dict(data)
+        for name, arrays in moved.items():
+            several = call.kinds[name].endswith("s")
+            result[name] = containers.arrays_like(data[name], several, arrays, plan.size())
+        return result | self._rows(call, layers)
+
+    def __repr__(self) -> str:
+        return f"Compose({self.recipe!r}, seed={self._draws.seed})"
+
+    def _picture(self, given: Array, track: Track, partners: _Partners | None) -> Array:
+        sample = Sample.from_arrays(given, key=track.key)
+        self.recipe._check_fit(sample)
+        pixels = cpu.render(track, Sources(sample, partners), MAIN_VIEW)
+        # Pixels that no step touched are the caller's own, and come back read-only.
+        return np.require(pixels[:, :, 0] if given.ndim == 2 else pixels, requirements=["C", "W"])
+
+    def _masks(self, name: str, call: Call, shown: list[tuple[Layer, Call, Array]]) -> list[Array]:
+        unseen = ~np.logical_or.reduce([seen for _, _, seen in shown])
+        results = []
+        for at, own in enumerate(call.arrays(name)):
+            result = None
+            for layer, source, seen in shown:
+                mask = own if source is call else source.arrays(name)[at]
+                if (mask.dtype, mask.shape[2:]) != (own.dtype, own.shape[2:]):
+                    raise InputError(f"the {name} of {layer.key} differs in type or channels")
+                if result is None:
+                    result = moving.move_mask(mask, layer)
+                else:
+                    result[seen] = moving.move_mask(mask, layer)[seen]
+            assert result is not None
+            if unseen.any():
+                result[unseen] = self._fill_for(own, call.kinds[name])
+            results.append(np.require(result, requirements=["C", "W"]))
+        return results
+
+    def _fill_for(self, mask: Array, kind: str) -> float:
+        fill = self._fill_mask
+        if fill is None:
+            holds_classes = (
+                kind == "mask" and mask.dtype.kind in "iu" and mask.shape[2:] in ((), (1,))
+            )
+            fill = self._label_rules.ignore_value if holds_classes else 0
+            if fill and not self._fill_was_checked:
+                self._fill_was_checked = True
+                if np.isin(mask, (0, 1, fill)).all():
+                    cause = (
+                        f"the mask looks binary, but its padding gets the recipe's ignore_value, "
+                        f"{fill}; give Compose fill_mask=0, or fill_mask={fill} if that is meant"
+                    )
+                    warnings.warn(cause, VisionmillWarning, stacklevel=2)
+        if mask.dtype.kind != "f" and np.array(fill).astype(mask.dtype) != fill:
+            raise UsageError(f"a mask of {mask.dtype} cannot hold {fill}; set another fill_mask")
+        return fill
+
+    def _rows(self, call: Call, layers: list[tuple[Layer, Call]]) -> dict[str, Any]:
+        rules = self._rules
+        parts: dict[str, list[moving.Moved]] = {}
+        for layer, source in layers:
+            moved = {}
+            if rules.boxes and source.named("bboxes"):
+                moved = moving.move_boxes(source, layer, rules.boxes, self._label_rules)
+            for name in source.named("keypoints") if rules.keypoints else ():
+                moved[name] = moving.move_loose_keypoints(name, source.rows[name], layer, rules)
+            for name, part in moved.items():
+                parts.setdefault(name, []).append(part)
+        result = {}
+        for name, found in parts.items():
+            result[name] = containers.rows_like(call.data[name], name, found)
+            for field in rules.label_fields(name):
+                labels = [label for part in found for label in part.labels.get(field, ())]
+                result[field] = containers.labels_like(call.data.get(field), labels)
+        return result
+
+
+class _Partners:
+    """Partner dicts as the samples that the engine asks for; each is read once in a call."""
+
+    def __init__(self, given: PartnerCalls, rules: CallRules, own: Call) -> None:
+        self._given, self._rules, self._own = given, rules, own
+        self._calls: dict[int, Call] = {}
+
+    def __len__(self) -> int:
+        return len(self._given)
+
+    def __getitem__(self, index: int, /) -> Sample:
+        if index not in self._calls:
+            data, key = self._given[index], f"partner {index}"
+            if not isinstance(data, Mapping):
+                raise UsageError(
+                    f"{key} must be a dict of the call's keywords, not a {type(data).__name__}; "
+                    "with a visionmill dataset, call the recipe itself"
+                )
+            try:
+                call = Call(data, self._rules, key)
+            except InputError as error:
+                # The engine would pass over an InputError, and nothing else would report it.
+                raise UsageError(f"{key}: {error}") from error
+            if _targets(call) != _targets(self._own):
+                cause = f"{key} has {_targets(call)}, but the call has {_targets(self._own)}"
+                raise UsageError(f"{cause}; give both the same keywords")
+            self._calls[index] = call
+        return self._calls[index].sample
+
+    def call_of(self, track: Track) -> Call:
+        return self._own if track.partner is None else self._calls[track.partner]
+
+
+def _targets(call: Call) -> str:
+    return ", ".join(sorted(call.named("image", "images", "mask", "masks", "bboxes", "keypoints")))
+
+
+def _check_mixable(call: Call) -> None:
+    if names := call.named("images", "masks") + call.named("image")[1:]:
+        raise UsageError(
+            f"'{names[0]}' cannot go through an op that mixes samples; put the views and masks "
+            "in a vm.Sample, and call the recipe itself"
+        )
+
+
+def _as_recipe(transforms: Recipe | Sequence[Op]) -> Recipe:
+    if isinstance(transforms, Recipe):
+        return transforms
+    if not isinstance(transforms, (list, tuple)):
+        raise RecipeError(f"Compose takes a vm.Recipe or a list of ops from vm.ops; {_CONVERTING}")
+    if any(type(op).__module__.startswith("albumentations.") for op in transforms):
+        raise RecipeError(f"Compose takes our ops, not Albumentations' transforms; {_CONVERTING}")
+    # As in Albumentations: a box stays while any of it is seen, and masks are padded with 0.
+    return Recipe(transforms, min_visible=0, ignore_value=0)
