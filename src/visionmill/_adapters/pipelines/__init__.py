@@ -1,0 +1,1 @@
+"""Pipelines saved by Albumentations 2.0.8, as recipes."""
