@@ -55,6 +55,16 @@ class Op(Parameters):
         """The ops that this one may run."""
         return ()
 
+    def misfit(self, image: Array) -> str | None:
+        """Why these parameters do not suit the picture's bands or type, if they do not.
+
+        A recipe asks on every call, whether or not the op will act.
+        """
+        fill, bands = self.__dict__.get("fill"), image.shape[2]
+        if isinstance(fill, tuple) and len(fill) not in (1, bands):
+            return f"has a fill of {len(fill)} values; give one, or one for each band"
+        return None
+
     def __repr__(self) -> str:
         stated = ", ".join(f"{name}={value!r}" for name, value in self._stated().items())
         return f"{type(self).__name__}({stated})"
@@ -111,6 +121,9 @@ class PixelOp(Op, abstract=True):
     # It leaves the picture's type or range, so it must come last, and it covers the padding.
     final: ClassVar[bool] = False
 
+    def misfit(self, image: Array) -> str | None:
+        return None  # a `fill` of its own is whatever its `apply` makes of it
+
     def pick(self, random: KeyedRandom) -> dict[str, Any]:
         """JSON values for `apply`. By default, a draw from each range, and the rest as it is."""
         values = self.__dict__
@@ -166,6 +179,14 @@ def check_fit(ops: Iterable[type[PixelOp]], image: Array, key: str) -> None:
         else:
             continue
         raise RecipeError(f"{op.name} {fault}; take it out of the recipe, or convert the picture")
+
+
+def check_parameters(ops: Iterable[Op], image: Array, key: str) -> None:
+    """Refuse a picture that one of these ops would take, but not as it is set."""
+    for op in ops:
+        if fault := op.misfit(image):
+            bands = f"{image.shape[2]} band{'s' * (image.shape[2] > 1)}"
+            raise RecipeError(f"'{key}' is {image.dtype} with {bands}, but {op.name} {fault}")
 
 
 def with_members(ops: Iterable[Op]) -> Iterator[Op]:

@@ -9,6 +9,8 @@ from visionmill._geometry.moves import Fill
 from visionmill._runtime.arrays import Array, as_pixels, white
 from visionmill._runtime.errors import RecipeError
 
+_STRIP = 128  # rows
+
 
 def fill_values(fill: Fill, image: Array) -> Array:
     """A fill, given in 8-bit levels, as one pixel of this picture."""
@@ -24,8 +26,10 @@ def paint(image: Array, where: Array, fill: Fill) -> Array:
     if image.shape[2] > 4:
         image[where > 0] = pixel
         return image
-    # One row, seen at every height: OpenCV would copy such a view, so it is filled out here.
-    solid = np.empty_like(image)
+    # OpenCV copies from a picture, not a colour. A strip stays in cache and faults in no pages.
+    solid = np.empty_like(image[:_STRIP])
     solid[:] = np.tile(pixel, (image.shape[1], 1))
-    cv2.copyTo(solid, where, image)
+    for top in range(0, len(image), _STRIP):
+        strip = image[top : top + _STRIP]
+        cv2.copyTo(solid[: len(strip)], where[top : top + _STRIP], strip)
     return image

@@ -12,7 +12,7 @@ from pydantic import Field
 from visionmill._augment import named, recipe_files
 from visionmill._augment.draft import Draft, Occasion
 from visionmill._augment.kinds import Share
-from visionmill._augment.op import Op, PixelOp, check_fit, with_members
+from visionmill._augment.op import Op, PixelOp, check_fit, check_parameters, with_members
 from visionmill._augment.parameters import Parameters
 from visionmill._augment.plan import Plan
 from visionmill._augment.sources import Partners, Sources
@@ -148,6 +148,7 @@ class Recipe:
         """Every op is checked, drawn or not, so that a misfit shows on the first call."""
         for view in sample.views.values():
             check_fit(self._pixel_ops, view.image, sample.key)
+            check_parameters(self._all_ops, view.image, sample.key)
 
     def _plan(self, sources: Sources, seed: int | None, epoch: int, variant: int) -> Plan:
         try:

@@ -11,10 +11,10 @@ import cv2
 import numpy as np
 
 from visionmill._augment.draft import Draft
-from visionmill._augment.filters import LEVELS, clip_float, transform_colours
+from visionmill._augment.filters import LEVELS, transform_colours
 from visionmill._augment.kinds import Factors, SignedShares, Spread, within
 from visionmill._augment.op import Op, PixelOp
-from visionmill._augment.ops.tone import LUMA, Brightness, Contrast
+from visionmill._augment.ops.tone import LUMA, Brightness, Contrast, scale_levels
 from visionmill._runtime.arrays import Array, as_pixels, white
 from visionmill._runtime.randomness import KeyedRandom, array_generator
 
@@ -79,18 +79,9 @@ class RGBShift(MatrixOp):
     green: SignedShares = (-0.08, 0.08)
     blue: SignedShares = (-0.08, 0.08)
 
-    tabular = True
-
     @classmethod
     def colour_matrix(cls, values: dict[str, Any]) -> Array:
         return np.column_stack([np.eye(3), [values["red"], values["green"], values["blue"]]])
-
-    @classmethod
-    def apply(cls, image: Array, **values: Any) -> Array:
-        shifts = [values[band] * white(image) for band in ("red", "green", "blue")]
-        if image.dtype != np.float32:
-            shifts = [round(shift) for shift in shifts]  # OpenCV adds whole numbers faster
-        return clip_float(cv2.add(image, (*shifts, 0)))
 
 
 class Grayscale(MatrixOp):
@@ -140,27 +131,28 @@ class HSV(PixelOp):
 
     @staticmethod
     def apply(image: Array, hue: float, saturation: float, value: float, mode: str) -> Array:
-        def changed(levels: Array, amount: float, top: float) -> Array:
-            return np.clip(
-                levels * (1 + amount) if mode == "scale" else levels + amount * top, 0, top
-            )
+        if not (hue or saturation or value):
+            return image  # the round trip through 8-bit HSV would itself move colours
 
-        if image.dtype == np.uint8:
+        def changed(levels: Array, amount: float) -> Array:
+            gain, offset = (1 + amount, 0.0) if mode == "scale" else (1.0, amount)
+            return scale_levels(levels, gain, offset) if amount else levels
+
+        is_bytes = image.dtype == np.uint8
+        rgb = image if is_bytes else image * np.float32(1 / white(image))
+        hsv = cv2.cvtColor(rgb, cv2.COLOR_RGB2HSV)
+        h, s, v = cv2.split(hsv)
+        if is_bytes:
             # OpenCV's 8-bit hue runs to 180.
-            columns = (
-                np.rint(LEVELS + hue / 2) % 180,
-                changed(LEVELS, saturation, 255) * (LEVELS > 0),
-                changed(LEVELS, value, 255),
-            )
-            table = np.rint(np.stack(columns, axis=1)).astype(np.uint8)[None]
-            hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV)
-            return np.asarray(cv2.cvtColor(cv2.LUT(hsv, table, hsv), cv2.COLOR_HSV2RGB, hsv))
-        unit = image * np.float32(1 / white(image))
-        h, s, v = cv2.split(cv2.cvtColor(unit, cv2.COLOR_RGB2HSV))
-        hsv = cv2.merge(
-            [(h + hue) % 360, changed(s, saturation, 1) * (s > 0), changed(v, value, 1)]
-        )
-        return as_pixels(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB) * white(image), image)
+            h = cv2.LUT(h, ((LEVELS.astype(int) + round(hue / 2)) % 180).astype(np.uint8), h)
+        else:
+            h = (h + hue) % 360
+        saturated = changed(s, saturation)
+        if mode == "add" and saturation > 0:
+            saturated *= s > 0
+        cv2.merge([h, saturated, changed(v, value)], hsv)
+        rgb = cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)
+        return np.asarray(rgb) if is_bytes else as_pixels(rgb * white(image), image)
 
 
 class ColorJitter(Op):

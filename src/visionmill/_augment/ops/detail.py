@@ -51,10 +51,14 @@ class MedianBlur(KernelBlur):
 
     size: OddSizes = (3, 5)
 
+    def misfit(self, image: Array) -> str | None:
+        largest_odd = (self.size[1] - 1) | 1
+        return _median_fault(image, largest_odd)
+
     @staticmethod
     def apply(image: Array, size: int) -> Array:
-        if size > 5 and image.dtype != np.uint8:
-            raise RecipeError(f"median_blur takes a size up to 5 on {image.dtype}, not {size}")
+        if fault := _median_fault(image, size):  # a plan, replayed on another picture
+            raise RecipeError(f"median_blur {fault}")
         return by_bands(lambda bands: cv2.medianBlur(bands, size), image)
 
 
@@ -70,7 +74,7 @@ class MotionBlur(KernelBlur):
         for step in range(-reach, reach + 1):
             row, column = round(-step * math.sin(angle)), round(step * math.cos(angle))
             kernel[reach + row, reach + column] += 1 / size
-        return _convolve(image, kernel)
+        return by_bands(lambda bands: cv2.filter2D(bands, -1, kernel), image)
 
 
 class GaussianBlur(PixelOp):
@@ -82,8 +86,9 @@ class GaussianBlur(PixelOp):
 
     @staticmethod
     def apply(image: Array, sigma: float) -> Array:
-        side = 2 * math.ceil(3 * sigma) + 1
-        return by_bands(lambda bands: cv2.GaussianBlur(bands, (side, side), sigma), image)
+        # On uint8 this is both faster and more exact than cv2.GaussianBlur's fixed point.
+        kernel = cv2.getGaussianKernel(2 * math.ceil(3 * sigma) + 1, sigma, cv2.CV_32F)
+        return by_bands(lambda bands: cv2.sepFilter2D(bands, -1, kernel, kernel), image)
 
 
 class Sharpen(PixelOp):
@@ -94,9 +99,7 @@ class Sharpen(PixelOp):
 
     @staticmethod
     def apply(image: Array, amount: float, lightness: float) -> Array:
-        kernel = np.full((3, 3), -amount, np.float32)
-        kernel[1, 1] = 1 - amount + amount * (8 + lightness)
-        return clip_float(_convolve(image, kernel))
+        return _with_neighbours(image, 1 - amount + amount * (8 + lightness), -amount)
 
 
 class Sharpness(PixelOp):
@@ -106,9 +109,7 @@ class Sharpness(PixelOp):
 
     @staticmethod
     def apply(image: Array, factor: float) -> Array:
-        kernel = np.full((3, 3), (1 - factor) / 13, np.float32)
-        kernel[1, 1] = factor + (1 - factor) * 5 / 13
-        return clip_float(_convolve(image, kernel))
+        return _with_neighbours(image, factor + (1 - factor) * 5 / 13, (1 - factor) / 13)
 
 
 class JpegDamage(PixelOp):
@@ -121,7 +122,10 @@ class JpegDamage(PixelOp):
 
     @staticmethod
     def apply(image: Array, quality: int) -> Array:
-        damaged = jpeg.decode(jpeg.encode(image, quality))
+        # Below quality 96 our own encoder takes a rougher DCT, whose damage differs from the usual.
+        ordered = cv2.cvtColor(image, cv2.COLOR_RGB2BGR) if image.shape[2] == 3 else image
+        _, content = cv2.imencode(".jpg", ordered, (cv2.IMWRITE_JPEG_QUALITY, quality))
+        damaged = jpeg.decode(content.tobytes())
         assert damaged is not None
         return damaged[:, :, : image.shape[2]]
 
@@ -140,11 +144,33 @@ class Downscale(PixelOp):
         method = cv2.INTER_NEAREST_EXACT if blocky else cv2.INTER_LINEAR
 
         def round_trip(bands: Array) -> Array:
-            small = cv2.resize(bands, scaled(size, scale), interpolation=method)
+            # Always bilinear: a block's nearest pixel can be half a pixel off its middle.
+            small = cv2.resize(bands, scaled(size, scale), interpolation=cv2.INTER_LINEAR)
             return np.asarray(cv2.resize(small, size, interpolation=method))
 
         return by_bands(round_trip, image)
 
 
-def _convolve(image: Array, kernel: Array) -> Array:
-    return by_bands(lambda bands: cv2.filter2D(bands, -1, kernel), image)
+def _median_fault(image: Array, size: int) -> str | None:
+    if size <= 5 or image.dtype == np.uint8:
+        return None
+    return f"takes a size over 5 only on uint8; lower it from {size}"
+
+
+def _with_neighbours(image: Array, own: float, neighbour: float) -> Array:
+    """A 3 x 3 kernel with one weight in the middle and another on all eight around it."""
+    if image.dtype != np.uint8:
+        kernel = np.full((3, 3), neighbour, np.float32)
+        kernel[1, 1] = own
+        return clip_float(by_bands(lambda bands: cv2.filter2D(bands, -1, kernel), image))
+
+    def from_sums(bands: Array) -> Array:
+        # Whole-number sums take far less time than nine products.
+        sums = cv2.boxFilter(bands, cv2.CV_16S, (3, 3), normalize=False)
+        flat = bands.reshape(len(bands), -1)
+        result = cv2.addWeighted(
+            flat, own - neighbour, sums.reshape(flat.shape), neighbour, 0, dtype=cv2.CV_8U
+        )
+        return np.reshape(result, bands.shape)
+
+    return by_bands(from_sums, image)

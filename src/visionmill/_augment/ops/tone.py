@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar
 
 import cv2
 import numpy as np
 
-from visionmill._augment.filters import LEVELS, clip_float, look_up
+from visionmill._augment.filters import clip_float, look_up
 from visionmill._augment.kinds import (
     Factors,
     FrameSize,
@@ -82,7 +83,7 @@ class Gamma(Curve):
     @staticmethod
     def apply(image: Array, gamma: float) -> Array:
         if image.dtype == np.float32:
-            return np.maximum(image, 0) ** np.float32(gamma)
+            return np.asarray(image.clip(0, 1) ** np.float32(gamma))
         top = white(image)
         table = as_pixels(np.linspace(0, 1, int(top) + 1) ** gamma * top, image)
         return look_up(image, table) if image.dtype == np.uint8 else table[image]
@@ -97,7 +98,7 @@ class Posterize(Curve):
     def apply(image: Array, bits: int) -> Array:
         if image.dtype == np.float32:
             steps = 1 << bits
-            return np.asarray(np.minimum(np.floor(image * steps), steps - 1) / steps)
+            return np.asarray(np.floor(image * steps).clip(0, steps - 1) / steps)
         top = int(white(image))
         return np.asarray(image & image.dtype.type(top ^ (top >> bits)))
 
@@ -109,10 +110,12 @@ class Solarize(Curve):
 
     @staticmethod
     def apply(image: Array, threshold: float) -> Array:
-        def solarized(values: Array) -> Array:
-            return np.where(values >= threshold * white(image), Invert.apply(values), values)
-
-        return look_up(image, solarized(LEVELS)) if image.dtype == np.uint8 else solarized(image)
+        if image.dtype == np.float32:
+            return np.where(image >= threshold, 1 - image, image)
+        # Inverting a whole number is flipping its bits, which is much faster than a table.
+        flat, top = _flat(image), white(image)
+        _, flips = cv2.threshold(flat, math.ceil(threshold * top) - 1, top, cv2.THRESH_BINARY)
+        return np.reshape(np.bitwise_xor(flat, flips, out=flips), image.shape)
 
 
 class Invert(Curve):
@@ -174,11 +177,14 @@ class Normalize(PixelOp):
     final: ClassVar[bool] = True
     needs_range: ClassVar[bool] = False
 
+    def misfit(self, image: Array) -> str | None:
+        return _length_fault(image, self.mean, self.std)
+
     @staticmethod
     def apply(image: Array, mean: Sequence[float], std: Sequence[float]) -> Array:
         _, width, bands = image.shape
-        if not {len(mean), len(std)} <= {1, bands}:
-            raise RecipeError(f"normalize needs one mean and std, or one for each of {bands} bands")
+        if fault := _length_fault(image, mean, std):  # a plan, replayed on another picture
+            raise RecipeError(f"normalize {fault}")
         gain = np.broadcast_to(1 / white(image) / np.array(std), bands)
         offset = np.broadcast_to(np.divide(mean, std), bands)
         # Whole rows keep NumPy's inner loop long.
@@ -186,6 +192,14 @@ class Normalize(PixelOp):
         result *= np.tile(gain.astype(np.float32), width)
         result -= np.tile(offset.astype(np.float32), width)
         return result.reshape(image.shape)
+
+
+def _length_fault(image: Array, mean: Sequence[float], std: Sequence[float]) -> str | None:
+    if {len(mean), len(std)} <= {1, image.shape[2]}:
+        return None
+    return (
+        f"has a mean of {len(mean)} and a std of {len(std)} values; give one, or one for each band"
+    )
 
 
 def scale_levels(image: Array, gain: float, offset: float = 0.0) -> Array:
