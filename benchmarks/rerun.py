@@ -37,7 +37,8 @@ def median_seconds(rounds: int, *command: object) -> float:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--sources", type=int, default=100_000)
-    count = options.parse_args().sources
+    options.add_argument("--keep", type=Path, help="build the data here once, and leave it")
+    given = options.parse_args()
     print(machine())
     ours, bare = (
         median_seconds(9, *VISIONMILL, "--help"),
@@ -45,15 +46,15 @@ def main() -> None:
     )
     print(f"--help: {ours:.2f} s; Python alone: {bare:.2f} s")
     with tempfile.TemporaryDirectory() as name:
-        source, out = Path(name, "source"), Path(name, "out")
-        make_sources(source, count)
+        source, out = ((given.keep or Path(name)) / part for part in ("source", "out"))
+        if not source.exists():
+            make_sources(source, given.sources)
         augment = [*VISIONMILL, "augment", source, out]
-        print(
-            f"First run over {count:,} tiny sources: {seconds_of(*augment, '--workers', 1):.0f} s"
-        )
+        seconds_of(*augment, "--workers", 1)  # on tiny pictures, threads only contend
+        count = len(list(source.glob("images/train/*")))
         ours = median_seconds(5, *augment)
         bare = median_seconds(5, sys.executable, "-c", BARE_SCAN, source, out)
-        print(f"Idle rerun: {ours:.2f} s; a bare scan of the same files: {bare:.2f} s")
+        print(f"Idle rerun over {count:,} sources: {ours:.2f} s; a bare scan: {bare:.2f} s")
 
 
 if __name__ == "__main__":

@@ -88,6 +88,9 @@ GEOMETRIC = [
         "PadIfNeeded", min_height=None, min_width=None, pad_height_divisor=50, pad_width_divisor=7
     ),
     make("Pad", padding=5),
+    make("Pad", padding=(3, 8)),
+    make("Pad", padding=(1, 2, 3, 4)),
+    make("RandomScale", scale_limit=both(0.25)),
     make("OpticalDistortion", distort_limit=both(0.1), mode="fisheye"),
 ]
 
@@ -274,13 +277,11 @@ def test_real_photos_and_their_boxes_agree(converted, coco128):
         (A.Rotate(crop_border=True), "warning", "crop_border"),
         (A.Resize(9, 9, interpolation=cv2.INTER_CUBIC), "warning", "interpolation=2"),
         (A.Affine(translate_px=5), "warning", "translate_px"),
-        (A.Affine(scale=(0.8, 1.2)), "warning", "both axes"),
         (A.Affine(rotate=10, shear=axes(5, 0)), "warning", "shears"),
         (A.PadIfNeeded(position="bottom_right"), "warning", "position"),
         (A.GaussianBlur(blur_limit=(3, 5)), "warning", "blur_limit"),
         (A.SomeOf([A.Blur()], replace=True), "warning", "replace"),
         (A.RandomSunFlare(), "error", "RandomSunFlare at transforms[0]: left out"),
-        (A.CoarseDropout((1, 2), (8, 8), (8, 8)), "error", "sized in pixels"),
         (A.OpticalDistortion((-2, 2), interpolation=2), "error", "must lie between"),
         (A.OneOf([A.Normalize()]), "error", "cannot be in a group"),
     ],

@@ -14,7 +14,7 @@ from visionmill._adapters.call import Call
 from visionmill._adapters.call_rules import CallRules, read_rules
 from visionmill._adapters.draws import Draws
 from visionmill._augment import cpu
-from visionmill._augment.layers import Layer
+from visionmill._augment.layers import Layer, seen_by
 from visionmill._augment.op import Op, with_members
 from visionmill._augment.ops.mixing import MixingOp
 from visionmill._augment.recipe import Recipe
@@ -122,7 +122,7 @@ class Compose:
             for name in call.named("image", "images")
         }
         if names := call.named("mask", "masks"):
-            shown = [(layer, each, moving.seen_by(layer)) for layer, each in layers if layer._leads]
+            shown = [(layer, each, seen_by(layer)) for layer, each in layers if layer._leads]
             moved |= {name: self._masks(name, call, shown) for name in names}
         result = dict(data)
         for name, arrays in moved.items():

@@ -9,8 +9,7 @@ import numpy as np
 
 from visionmill._adapters.call import Call, Rows
 from visionmill._adapters.call_rules import BoxParams, CallRules
-from visionmill._augment.layers import Layer, _in_the_source, stencil
-from visionmill._geometry import rings
+from visionmill._augment.layers import Layer, covers_of
 from visionmill._geometry.chain import Chain, move_points
 from visionmill._geometry.labels import LabelRules, move_instances, move_keypoints
 from visionmill._geometry.resample import resample
@@ -36,7 +35,7 @@ class Moved(NamedTuple):
 
 def move_boxes(call: Call, layer: Layer, params: BoxParams, rules: LabelRules) -> dict[str, Moved]:
     chain = layer._chain
-    table = move_instances(call.sample.instances, chain, rules, _in_the_source(layer))
+    table = move_instances(call.sample.instances, chain, rules, covers_of(layer))
     boxes = table.boxes.astype(np.float64)
     width, height = (boxes[:, 2:] - boxes[:, :2] + _ROUNDING).T
     kept = (width >= params.min_width) & (height >= params.min_height)
@@ -63,7 +62,7 @@ def move_loose_keypoints(name: str, rows: Rows, layer: Layer, rules: CallRules) 
         points <= np.add(chain.source_size, 0.5), points.clip(max=chain.source_size), points
     )
     marked = np.column_stack([tested, np.full(len(points), 2.0)])
-    visibility = move_keypoints(marked, chain, _in_the_source(layer))[:, 2]
+    visibility = move_keypoints(marked, chain, covers_of(layer))[:, 2]
     landed = move_points(chain, points)
     if params.format == "xys":
         steps = [move_points(chain, points + step) - landed for step in np.eye(2) * _NUDGE]
@@ -77,16 +76,6 @@ def move_loose_keypoints(name: str, rows: Rows, layer: Layer, rules: CallRules) 
     twins = _twins(name, len(points), rules.flip_idx, chain)
     slots = np.flatnonzero((visibility[twins] == 2) | (not params.remove_invisible))
     return _taken(rows, values[twins[slots]], twins[slots], slots)
-
-
-def seen_by(layer: Layer) -> Array:
-    """True on the output pixels that show this layer's source."""
-    chain = layer._chain
-    seen: Array = rings.rasterise([chain.footprint], chain.size) > 0
-    for kind, region, depth in layer._covers:
-        frame = chain.moves[depth - 1].size if depth else chain.source_size
-        seen &= (stencil(region, frame, chain.moves[depth:]) > 0) == (kind == "within")
-    return seen
 
 
 def move_mask(mask: Array, layer: Layer) -> Array:

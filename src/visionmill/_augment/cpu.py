@@ -10,7 +10,7 @@ import numpy as np
 from visionmill._augment.filters import apply_filters
 from visionmill._augment.layers import stencil
 from visionmill._augment.op import PixelOp
-from visionmill._augment.painting import fill_values, paint
+from visionmill._augment.painting import paint
 from visionmill._augment.sources import Sources
 from visionmill._augment.steps import Erase, Filter, Overlay, Step, Track, moves_of
 from visionmill._geometry import matrices, rings
@@ -20,6 +20,8 @@ from visionmill._geometry.resample import resample
 from visionmill._runtime.arrays import Array, as_pixels, white
 from visionmill._runtime.errors import RecipeError
 from visionmill._runtime.randomness import array_generator
+
+_Padding = list[tuple[Array | list[rings.Window], Fill]]
 
 
 def render(track: Track, sources: Sources, view: str) -> Array:
@@ -68,7 +70,7 @@ def _is_pointwise(step: Filter | Erase) -> bool:
     return isinstance(step, Filter) and PixelOp.named(step.op).pointwise
 
 
-def _finish(image: Array, steps: list[Filter | Erase], padding: list[tuple[Array, Fill]]) -> Array:
+def _finish(image: Array, steps: list[Filter | Erase], padding: _Padding) -> Array:
     """Run the pixel steps. Padding keeps its fill, and shows it to every op that looks around."""
     run: list[Filter] = []
     for step in steps:
@@ -84,22 +86,29 @@ def _finish(image: Array, steps: list[Filter | Erase], padding: list[tuple[Array
     return _padded(apply_filters(image, run), padding)
 
 
-def _padded(image: Array, padding: list[tuple[Array, Fill]]) -> Array:
+def _padded(image: Array, padding: _Padding) -> Array:
     for where, fill in padding:
         image = paint(_writable(image), where, fill)
     return image
 
 
-def _padding(track: Track) -> list[tuple[Array, Fill]]:
+def _padding(track: Track) -> _Padding:
     """The pixels that no source covers, by fill, in the order to paint them."""
-    chain = track.chain
-    padding = [
-        (rings.rasterise([p.ring], chain.size, outside=True), p.fill) for p in chain.paddings
-    ]
-    for at, step in enumerate(track.steps if padding else ()):
-        if isinstance(step, Overlay):
-            covered = _covered_by(track, at)
-            padding = [(cv2.subtract(where, covered), fill) for where, fill in padding]
+    paddings, size = track.chain.paddings, track.chain.size
+    overlays = [at for at, step in enumerate(track.steps) if isinstance(step, Overlay)]
+    covers = [_covered_by(track, at) for at in overlays] if paddings else []
+    padding: _Padding = []
+    for ring, fill in paddings:
+        if not covers and rings.is_upright_rectangle(ring):
+            (left, top, right, bottom), (width, height) = rings.centres_within(ring, size), size
+            above, below = (0, 0, width, top), (0, bottom, width, height)
+            sides = (0, top, left, bottom), (right, top, width, bottom)
+            padding.append(([above, below, *sides], fill))
+            continue
+        where = rings.rasterise([ring], size, outside=True)
+        for covered in covers:
+            cv2.subtract(where, covered, where)
+        padding.append((where, fill))
     return padding
 
 
@@ -143,13 +152,12 @@ def _lay_over(image: Array, track: Track, at: int, sources: Sources, view: str) 
 
 
 def _erase(image: Array, step: Erase) -> Array:
-    noise = array_generator(step.seed) if step.fill is None else None
+    if step.fill is not None:
+        return paint(image, list(step.windows), step.fill)
+    noise = array_generator(step.seed)
     for left, top, right, bottom in step.windows:
         hole = image[top:bottom, left:right]
-        if noise is not None:
-            hole[:] = as_pixels(noise.random(hole.shape, np.float32) * white(image), image)
-        elif step.fill is not None:
-            hole[:] = np.tile(fill_values(step.fill, image), (hole.shape[1], 1))
+        hole[:] = as_pixels(noise.random(hole.shape, np.float32) * white(image), image)
     return image
 
 

@@ -44,6 +44,10 @@ def _per_band(value: Any) -> Any:
     return value if isinstance(value, (list, tuple)) else (value,)
 
 
+def _per_side(value: Any) -> Any:
+    return value if isinstance(value, (list, tuple)) else (value,) * 4
+
+
 def within(low: float, high: float) -> AfterValidator:
     """Bounds for both ends of a range."""
 
@@ -71,6 +75,7 @@ Spread = Annotated[
 ]
 # (width, height); one number means a square.
 FrameSize = Annotated[tuple[int, int], BeforeValidator(_pair), AfterValidator(_within_size_limit)]
+Margins = Annotated[tuple[int, int, int, int], BeforeValidator(_per_side), within(0, MAX_SIDE)]
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Shares = Annotated[Range, within(0, 1)]

@@ -89,7 +89,7 @@ def instances_of(
     for number, layer in enumerate(layers):
         table, chain = sources.view(layer._track, view).instances, layer._chain
         if chain.moves or layer._covers:
-            table = move_instances(table, chain, rules, _in_the_source(layer))
+            table = move_instances(table, chain, rules, covers_of(layer))
         if number and (ids := table.track_ids) is not None:
             first = sum(_track_id_count(sources.sample_of(each._track)) for each in layers[:number])
             table = table._with(track_ids=np.where(ids < 0, ids, ids + first))
@@ -115,12 +115,18 @@ def map_of(
         moved = resample_map(values.astype(dtype, copy=False), chain, fill)
         if len(layers) == 1 and not layer._covers:
             return moved
-        seen = rings.rasterise([chain.footprint], chain.size) > 0
-        for kind, region, depth in layer._covers:
-            frame = chain.moves[depth - 1].size if depth else chain.source_size
-            seen &= (stencil(region, frame, chain.moves[depth:]) > 0) == (kind == "within")
-        np.copyto(result, moved, where=seen)
+        np.copyto(result, moved, where=seen_by(layer))
     return result
+
+
+def seen_by(layer: Layer) -> Array:
+    """True on the output pixels that show this layer's source."""
+    chain = layer._chain
+    seen: Array = rings.rasterise([chain.footprint], chain.size) > 0
+    for kind, region, depth in layer._covers:
+        frame = chain.moves[depth - 1].size if depth else chain.source_size
+        seen &= (stencil(region, frame, chain.moves[depth:]) > 0) == (kind == "within")
+    return seen
 
 
 def stencil(region: Region, frame: Size, later: Sequence[Move]) -> Array:
@@ -150,7 +156,8 @@ def _weighted(layers: list[Layer], weight: float, leads: bool) -> list[Layer]:
     ]
 
 
-def _in_the_source(layer: Layer) -> Covers:
+def covers_of(layer: Layer) -> Covers:
+    """Its covers, in its source's coordinates."""
     covers = Covers([], [], [])
     for kind, region, depth in layer._covers:
         before = Chain(layer._chain.source_size, layer._chain.moves[:depth])

@@ -14,6 +14,7 @@ from visionmill._runtime.arrays import Array
 from visionmill._runtime.randomness import KeyedRandom, derive_key
 
 _BANK_SIZE = 1 << 22
+_SHORT_STRETCH = 1 << 15
 _BYTE_SIGMA = 30.0  # the byte bank is 128 + 30 z, which holds z out to 4.2
 _bank_lock = threading.Lock()
 
@@ -54,7 +55,9 @@ def _stretches(bank: Array, height: int, width: int, seed: int) -> Iterator[tupl
     if width > _BANK_SIZE // 2:
         bank = np.resize(bank, 2 * width)
     random = KeyedRandom(derive_key(seed))
-    step = max(1, len(bank) * 3 // 4 // width)
+    # Stretches of a large picture may overlap in the bank; short ones keep each repeat small.
+    fits = height * width <= len(bank) * 3 // 4
+    step = height if fits else max(1, _SHORT_STRETCH // width)
     for top in range(0, height, step):
         count = min(step, height - top) * width
         start = int(random.random() * (len(bank) - count))

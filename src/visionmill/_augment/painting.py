@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from visionmill._geometry.moves import Fill
+from visionmill._geometry.rings import Window
 from visionmill._runtime.arrays import Array, as_pixels, white
 from visionmill._runtime.errors import RecipeError
 
@@ -20,9 +21,14 @@ def fill_values(fill: Fill, image: Array) -> Array:
     return as_pixels(np.array(fill * (bands // len(fill))) * (white(image) / 255), image)
 
 
-def paint(image: Array, where: Array, fill: Fill) -> Array:
-    """Set, in place, the pixels on which `where` is not zero."""
+def paint(image: Array, where: Array | list[Window], fill: Fill) -> Array:
+    """Set, in place, these windows, or the pixels on which `where` is not zero."""
     pixel = fill_values(fill, image)
+    if isinstance(where, list):
+        row = np.tile(pixel, (image.shape[1], 1))  # a whole row is copied far faster than a pixel
+        for left, top, right, bottom in where:
+            image[top:bottom, left:right] = row[left:right]
+        return image
     if image.shape[2] > 4:
         image[where > 0] = pixel
         return image

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -157,6 +158,11 @@ def _reader() -> pydantic.TypeAdapter[_Stored]:
 
 def _check_stored(track: Track) -> None:
     for step in track.all_steps():
+        if isinstance(step, Filter):
+            try:
+                inspect.signature(PixelOp.named(step.op).apply).bind(None, **step.values)
+            except TypeError as error:
+                raise RecipeError(f"the plan's values do not fit {step.op}: {error}") from None
         if isinstance(step, (Filter, Erase, Overlay)):
             continue
         if min(step.size) < 1 or not within_size_limit(step.size):

@@ -68,7 +68,8 @@ class PlanarSource:
 
         warp_rimmed(source_luma, steps.backward, luma)
         (gain, _, _, offset), *chroma_rows = steps.colour
-        add_noise(luma, steps.sigma * 255, steps.seed, gain=gain, offset=offset * 255, out=luma)
+        seen = luma[:height, :width]
+        add_noise(seen, steps.sigma * 255, steps.seed, gain=gain, offset=offset * 255, out=seen)
 
         # Chroma sits in the middle of each 2 x 2 block, so its coordinates are exactly halved.
         backward = matrices.compose(_DOUBLE, steps.backward, _HALF)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -32,15 +33,30 @@ _UNIT_OUTLINES = {
 _UNIT_AREAS = {rule: rings.signed_area(ring.tolist()) for rule, ring in _UNIT_OUTLINES.items()}
 
 
-def effective_rule(rule: BoxRule, mapping: Mapping) -> BoxRule:
-    """While a box stays upright there is nothing to guess."""
-    upright = mapping.matrix is not None and matrices.keeps_axes(mapping.matrix)
-    return "corners" if upright else rule
-
-
-def outline(box: Array, rule: BoxRule) -> Array:
-    points: Array = (box[:2] + box[2:]) / 2 + _UNIT_OUTLINES[rule] * (box[2:] - box[:2]) / 2
+def outlines(boxes: Array, rule: BoxRule) -> Array:
+    """`N x K x 2`: the shape that each box stands for."""
+    low, high = boxes[:, None, :2].astype(np.float64), boxes[:, None, 2:]
+    points: Array = (low + high) / 2 + _UNIT_OUTLINES[rule] * (high - low) / 2
     return points
+
+
+def hidden_share(boxes: Array, holes: Sequence[rings.Ring], support: rings.Ring) -> Array:
+    """The share of each box that lies under the holes. All are upright rectangles."""
+    left, top, right, bottom = rings.bounds(support)
+    edges = np.array([rings.bounds(hole) for hole in holes]).reshape(-1, 2, 2)
+    edges = np.minimum(np.maximum(edges, (left, top)), (right, bottom))
+    # The holes' edges cut the plane into cells, each wholly hidden or wholly clear.
+    covered, inside = [], []
+    for axis in (0, 1):
+        cuts = np.sort(edges[:, :, axis], axis=None)
+        middles = (cuts[1:] + cuts[:-1]) / 2
+        covered.append((edges[:, :1, axis] < middles) & (middles < edges[:, 1:, axis]))
+        within = np.minimum(np.maximum(cuts, boxes[:, axis, None]), boxes[:, axis + 2, None])
+        inside.append(within[:, 1:] - within[:, :-1])
+    cells = covered[0].T.astype(np.float32) @ covered[1] > 0
+    sides = boxes[:, 2:] - boxes[:, :2]
+    hidden = ((inside[0] @ cells) * inside[1]).sum(axis=1)
+    return np.asarray(hidden / np.maximum(sides[:, 0] * sides[:, 1], 1e-30))
 
 
 def move_boxes(boxes: Array, mapping: Mapping, rule: BoxRule) -> tuple[Array, Array]:
@@ -49,9 +65,8 @@ def move_boxes(boxes: Array, mapping: Mapping, rule: BoxRule) -> tuple[Array, Ar
     assert matrix is not None
     boxes = boxes.astype(np.float64)
     if matrices.keeps_axes(matrix):
-        left, top, right, bottom = window = rings.bounds(support)
-        if (right - left) * (bottom - top) - abs(rings.signed_area(support)) < 1e-3:
-            return _move_upright(boxes, matrix, window)
+        if rings.is_upright_rectangle(support):
+            return _move_upright(boxes, matrix, rings.bounds(support))
         rule = "corners"
     centres, halves = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
     planes = rings.half_planes(support)

@@ -150,9 +150,14 @@ def _pull(ring: Ring, move: Move, input_size: Size) -> tuple[Ring, bool]:
     else:
         x, y = move.backward(*rings.densify(ring, _FRAME_STEP).T)
         ring, inverse = list(zip(x.tolist(), y.tolist(), strict=True)), matrices.IDENTITY
+    width, height = input_size
+    if matrices.is_affine(inverse):
+        pulled = rings.transform(ring, inverse)
+        left, top, right, bottom = rings.bounds(pulled)
+        if max(-left, -top, right - width, bottom - height) <= rings.SLACK:
+            return pulled, False
     # Clipping before the division also drops what lies past a perspective's horizon.
     a, b, c, d, e, f, g, h, i = inverse
-    width, height = input_size
     clipped = ring
     for plane in (
         (a, b, c),

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from visionmill._geometry import bare_boxes
+from visionmill._geometry import bare_boxes, rings
 from visionmill._geometry.bare_boxes import BoxRule
 from visionmill._geometry.chain import Mapping, move_points
+from visionmill._geometry.matrices import keeps_axes
 from visionmill._geometry.rings import Ring
 from visionmill._model.instances import Instances
-from visionmill._model.shapes import Polygon
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.errors import VisionmillWarning
 
@@ -54,15 +54,23 @@ def move_instances(
     instances: Instances, mapping: Mapping, rules: LabelRules, covers: Covers = UNCOVERED
 ) -> Instances:
     """The objects that are still seen, whole rows of them, in the output's coordinates."""
-    if not len(instances) or not mapping.support:
+    if not len(instances):
+        return instances
+    if not mapping.support:
         return instances[:0]
     shaped = instances.polygons or instances.masks or instances.oriented_boxes is not None
     columns: dict[str, Any] = {}
-    if shaped or any(covers) or mapping.matrix is None:
+    if (
+        shaped
+        or mapping.matrix is None
+        or (any(covers) and not _only_upright_holes(mapping, covers))
+    ):
         sight = _sight(mapping, covers)
         boxes, share, columns = _move_shapes(instances, mapping, sight, rules.box_rule)
     else:
         boxes, share = bare_boxes.move_boxes(instances.boxes, mapping, rules.box_rule)
+        if holes := [ring for shape in covers.blanked for ring in shape if ring]:
+            share -= bare_boxes.hidden_share(instances.boxes, holes, mapping.support)
         sight = None
     if instances.keypoints is not None:
         points = move_keypoints(instances.keypoints, mapping, covers, sight)
@@ -70,7 +78,7 @@ def move_instances(
     boxes = np.minimum(np.maximum(boxes, 0), mapping.size * 2).astype(np.float32)
     sides = boxes[:, 2:] - boxes[:, :2]
     large_enough = np.minimum(sides[:, 0], sides[:, 1]) >= max(rules.min_size, _NOTHING)
-    kept = large_enough & (share >= max(rules.min_visible - 1e-6, 1e-9))
+    kept = large_enough & (share >= max(rules.min_visible - 1e-6, 1e-6))
     moved = instances._with(boxes=boxes, **columns)
     return moved if kept.all() else moved[kept]
 
@@ -99,6 +107,17 @@ def swap_sides(
     for left, right in pairs or ():
         order[left], order[right] = right, left
     return keypoints[:, order]
+
+
+def _only_upright_holes(mapping: Mapping, covers: Covers) -> bool:
+    if covers.within or covers.pasted_over or not _keeps_upright(mapping):
+        return False
+    holes = (ring for shape in covers.blanked for ring in shape if ring)
+    return all(map(rings.is_upright_rectangle, (mapping.support, *holes)))
+
+
+def _keeps_upright(mapping: Mapping) -> bool:
+    return mapping.matrix is not None and keeps_axes(mapping.matrix)
 
 
 def _sight(mapping: Mapping, covers: Covers) -> Sight:
@@ -133,9 +152,9 @@ def _move_shapes(
                 boxes[row] = 0 if found is None else found.box
         columns[name] = tuple(moved_shapes)
     if bare.any():
-        rule = bare_boxes.effective_rule(rule, mapping)
-        outlines = [Polygon(bare_boxes.outline(box, rule)) for box in instances.boxes[bare]]
-        for row, outline in zip(np.flatnonzero(bare).tolist(), outlines, strict=True):
-            found, share[row] = sight.move_polygon(outline)
-            boxes[row] = 0 if found is None else found.box
+        # While a box stays upright there is nothing to guess.
+        rule = "corners" if _keeps_upright(mapping) else rule
+        boxes[bare], share[bare] = sight.move_hulls(
+            bare_boxes.outlines(instances.boxes[bare], rule)
+        )
     return boxes, share, columns

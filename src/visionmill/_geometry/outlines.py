@@ -16,10 +16,12 @@ from visionmill._geometry.resample import Patch, resample_window
 from visionmill._geometry.rings import Ring
 from visionmill._model.shapes import Mask, Polygon
 from visionmill._runtime.arrays import Array
+from visionmill._runtime.lazy import lazy
 
 # Clipping leaves crumbs along shared edges; a part this small (in square pixels) is one.
 _CRUMB = 1e-3
 _CURVE_STEP = 2.0
+_HULL_STEP = 6.0
 # How far outside the window a point may lie and still count as on its edge.
 _EDGE = 1e-3
 
@@ -50,8 +52,12 @@ class Sight:
         self._clear = self._window
         if blanked:
             self._clear = _solid(self._window - shapely.union_all([*map(_region, blanked)]))
-        self._lenient_window = self._window.buffer(_EDGE, join_style="mitre")
-        shapely.prepare(self._lenient_window)
+
+    @lazy
+    def _lenient_window(self) -> BaseGeometry:
+        window = self._window.buffer(_EDGE, join_style="mitre")
+        shapely.prepare(window)
+        return window
 
     def shows(self, points: Array) -> tuple[Array, Array]:
         """For `... x 2` points: whether each is in the window, and whether it is also clear."""
@@ -65,6 +71,25 @@ class Sight:
         """The seen part in the output, and the share of the whole that is clear."""
         seen, share = self._seen(polygon)
         return None if seen is None else self._moved(seen), share
+
+    def move_hulls(self, outlines: Array) -> tuple[Array, Array]:
+        """For `N x K x 2` convex outlines at once: the boxes of what is seen, and the shares."""
+        shapes: Any = shapely.polygons(outlines)
+        area = shapely.area(shapes)
+        shapes[area <= 0] = shapely.Polygon()
+        seen, cut = shapes.copy(), ~shapely.covers(self._lenient_window, shapes)
+        seen[cut] = [_solid(part) for part in shapely.intersection(shapes[cut], self._window)]
+        clear = seen if self._clear is self._window else shapely.intersection(shapes, self._clear)
+        share = shapely.area(clear) / np.maximum(area, 1e-30)
+        if self._mapping.matrix is None:
+            seen = shapely.segmentize(seen, _HULL_STEP / max(local_scale(self._mapping)))
+        points, owners = shapely.get_coordinates(seen, return_index=True)
+        boxes = np.zeros((len(shapes), 4))
+        if len(points):
+            points, (rows, starts) = move_points(self._mapping, points), np.unique(owners, True)
+            boxes[rows, :2] = np.minimum.reduceat(points, starts)
+            boxes[rows, 2:] = np.maximum.reduceat(points, starts)
+        return boxes, share
 
     def move_oriented_box(self, corners: Array) -> tuple[Array, Array, float] | None:
         """Corners in the output, the upright box of the seen part, and the clear share."""

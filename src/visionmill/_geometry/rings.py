@@ -76,6 +76,19 @@ def bounds(ring: Ring) -> tuple[float, float, float, float]:
     return min(xs), min(ys), max(xs), max(ys)
 
 
+def is_upright_rectangle(ring: Ring) -> bool:
+    if not ring:
+        return False
+    left, top, right, bottom = bounds(ring)
+    return (right - left) * (bottom - top) - abs(signed_area(ring)) < 1e-3
+
+
+def centres_within(ring: Ring, size: Size) -> Window:
+    """The pixels whose centres lie inside an upright rectangle."""
+    left, top, right, bottom = (max(0, math.ceil(edge - _CENTRE)) for edge in bounds(ring))
+    return left, top, min(right, size[0]), min(bottom, size[1])
+
+
 def pixel_window(ring: Ring, size: Size) -> Window:
     """The pixels of a frame that a ring touches."""
     if not len(ring):

@@ -32,8 +32,6 @@ VERSION = "2.0.8"
 _IN_ORDER = ("Compose", "ReplayCompose", "Sequential")
 _CHOOSING = ("OneOf", "OneOrOther", "SomeOf", "RandomOrder")
 _HINTS = {
-    "ToTensorV2": "recipes give arrays; call torch.from_numpy(image).permute(2, 0, 1) afterwards",
-    "RandomScale": "no op scales the frame at random; affine scales the picture inside its frame",
     "RandomSizedCrop": "its window is sized in pixels; random_resized_crop takes a share",
     "Lambda": "a file holds none of its code; write it as a vm.ops.PixelOp or GeometricOp",
 }
@@ -89,9 +87,7 @@ class _Pipeline:
             op = self._transform(saved, p, within)
         if op is None and within in ("one", "some"):
             # An empty choice keeps the odds of the others.
-            remark = "A pad that adds nothing stands for a choice that does nothing."
-            self.remarks += [remark] * (remark not in self.remarks)
-            return ops.Pad(p=p)
+            return ops.NoOp(p=p)
         return op
 
     def run_of(self, op: Op | None) -> list[Op]:
@@ -137,6 +133,10 @@ class _Pipeline:
     def _transform(self, saved: Saved, p: float, within: str) -> Op | None:
         if saved.name == "NoOp":
             saved.finish()
+            return None
+        if saved.name == "ToTensorV2":
+            cause = "recipes give arrays; call torch.from_numpy(image).permute(2, 0, 1) afterwards"
+            saved.approximated(cause)
             return None
         notes = self._notes
         reported, wishes = len(notes.problems), {k: list(v) for k, v in notes.wishes.items()}

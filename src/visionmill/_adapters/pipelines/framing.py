@@ -105,6 +105,13 @@ def _pad_if_needed(saved: Saved) -> Op:
 @converts("Pad")
 def _pad(saved: Saved) -> Op:
     margins = saved.numbers("padding")
-    if len(set(margins)) > 1:
-        raise LeftOut("its sides get different margins, and our pad has one margin all round")
-    return ops.Pad(margin=margins[0], fill=padding(saved))
+    if len(margins) not in (1, 2, 4):
+        raise saved.fault("padding", "must be one, two or four numbers")
+    return ops.Pad(margin=margins * (4 // len(margins)), fill=padding(saved))
+
+
+@converts("RandomScale")
+def _random_scale(saved: Saved) -> Op:
+    sampling(saved)
+    low, high = saved.range("scale_limit")
+    return ops.Scale(factor=(tidy(1 + low), tidy(1 + high)))

@@ -83,7 +83,7 @@ def _affine(saved: Saved) -> Op:
     if _by_axis(saved, "translate_px", _NONE) != (_NONE, _NONE):
         saved.changed("translate_px", "nothing is shifted; set shift, a share of the frame")
     saved.only("balanced_scale", False, "the scale is drawn evenly over its range")
-    scale = _scale(saved, *_by_axis(saved, "scale", (1, 1)), saved.flag("keep_ratio", False))
+    scale = _scale(*_by_axis(saved, "scale", (1, 1)), saved.flag("keep_ratio", False))
     saved.only("fit_output", False, "the frame keeps its size; rotate has expand for that")
     fill = _turning(saved, turns={degrees, shear_x, shear_y} != {_NONE})
     return ops.Affine(
@@ -97,7 +97,7 @@ def _shift_scale_rotate(saved: Saved) -> Op:
     low, high = saved.range("scale_limit")
     scale, degrees = (tidy(1 + low), tidy(1 + high)), saved.range("rotate_limit")
     return ops.Affine(
-        **_scale(saved, scale, scale, together=False),
+        **_scale(scale, scale, together=False),
         degrees=degrees,
         shift=saved.range("shift_limit_x"),
         shift_y=saved.range("shift_limit_y"),
@@ -114,17 +114,10 @@ def _by_axis(saved: Saved, key: str, default: Pair, times: float = 1) -> tuple[P
     return ranges
 
 
-def _scale(saved: Saved, x: Pair, y: Pair, together: bool) -> dict[str, Any]:
+def _scale(x: Pair, y: Pair, together: bool) -> dict[str, Any]:
     if min(y) <= 0:
         raise LeftOut("its scale reaches 0 or below")
-    if together:
-        return {"scale": x}
-    if y[0] == y[1]:
-        return {"scale": y, "stretch": (tidy(x[0] / y[0]), tidy(x[1] / y[0]))}
-    saved.approximated(
-        "one scale is drawn for both axes, not one for each; stretch varies the width"
-    )
-    return {"scale": y, "stretch": tidy(sum(x) / sum(y))}
+    return {"scale": x} if together else {"scale": x, "scale_y": y}
 
 
 @converts("Perspective")
@@ -183,12 +176,9 @@ def _optical(saved: Saved) -> Op:
 @converts("CoarseDropout")
 def _coarse_dropout(saved: Saved) -> Op:
     height, width = saved.range("hole_height_range"), saved.range("hole_width_range")
-    if height[1] >= 1:
-        raise LeftOut(
-            "its holes are sized in pixels; add coarse_dropout with shares of the picture"
-        )
-    holes = saved.range("num_holes_range")
-    return ops.CoarseDropout(holes=holes, width=width, height=height, fill=_hole_fill(saved))
+    holes, unit = saved.range("num_holes_range"), "pixel" if height[1] >= 1 else "share"
+    fill = _hole_fill(saved)
+    return ops.CoarseDropout(holes=holes, width=width, height=height, unit=unit, fill=fill)
 
 
 @converts("Erasing")

@@ -177,8 +177,8 @@ def _compression(saved: Saved) -> Op:
 def _downscale(saved: Saved) -> Op:
     pair = saved.part("interpolation_pair")
     blocky = pair.whole("upscale", 0) == 0
-    for key in ("upscale", "downscale"):
-        pair.only(key, 0 if blocky else 1, f"both ways are {'nearest' if blocky else 'bilinear'}")
+    pair.only("upscale", 0 if blocky else 1, "it is enlarged bilinearly, or in blocks")
+    pair.only("downscale", 1, "it is shrunk bilinearly, so that nothing shifts")
     pair.finish()
     return ops.Downscale(scale=saved.range("scale_range"), blocky=blocky)
 

@@ -9,7 +9,14 @@ from visionmill._augment.ops.colour import (
     RGBShift,
     Saturation,
 )
-from visionmill._augment.ops.control import OneOf, RandAugment, Sequential, SomeOf, TrivialAugment
+from visionmill._augment.ops.control import (
+    NoOp,
+    OneOf,
+    RandAugment,
+    Sequential,
+    SomeOf,
+    TrivialAugment,
+)
 from visionmill._augment.ops.detail import (
     BoxBlur,
     Downscale,
@@ -32,6 +39,7 @@ from visionmill._augment.ops.framing import (
     RandomCrop,
     RandomResizedCrop,
     Resize,
+    Scale,
     ShortestSide,
 )
 from visionmill._augment.ops.grain import GaussianNoise, ISONoise, SaltAndPepper
@@ -101,6 +109,7 @@ __all__ = [
     "MixUp",
     "Mosaic",
     "MotionBlur",
+    "NoOp",
     "Normalize",
     "OneOf",
     "Pad",
@@ -116,6 +125,7 @@ __all__ = [
     "Rotate",
     "SaltAndPepper",
     "Saturation",
+    "Scale",
     "Sequential",
     "Shadow",
     "Sharpen",

@@ -28,6 +28,13 @@ from visionmill._runtime.randomness import KeyedRandom, derive_key
 _TOP_MAGNITUDE = 30
 
 
+class NoOp(Op):
+    """Nothing: the choice in `one_of` that leaves the picture as it is."""
+
+    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+        pass
+
+
 class Group(Op, abstract=True):
     ops: Annotated[tuple[Op, ...], Field(min_length=1)]
 

@@ -3,31 +3,39 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated
+from typing import Annotated, Literal
 
 from visionmill._augment.draft import Draft
 from visionmill._augment.kinds import FillColour, IntRange, Range, Shares, within
 from visionmill._augment.op import Op
 from visionmill._augment.ops.framing import random_offset
+from visionmill._augment.parameters import ParameterError
 from visionmill._augment.steps import Erase
 from visionmill._geometry.rings import Window
-from visionmill._runtime.arrays import Size
+from visionmill._runtime.arrays import MAX_SIDE, Size
 from visionmill._runtime.randomness import KeyedRandom
 
 
 class CoarseDropout(Op):
-    """Blank out `holes` windows, with `width` and `height` as shares of the picture's.
+    """Blank out `holes` windows, with a `width` and `height` in this `unit`.
 
-    A `fill` of None is noise.
+    A `share` is of the picture's side. A `fill` of None is noise.
     """
 
     holes: Annotated[IntRange, within(0, 1000)] = (1, 4)
-    width: Shares = (0.1, 0.2)
-    height: Shares = (0.1, 0.2)
+    width: Annotated[Range, within(0, MAX_SIDE)] = (0.1, 0.2)
+    height: Annotated[Range, within(0, MAX_SIDE)] = (0.1, 0.2)
+    unit: Literal["share", "pixel"] = "share"
     fill: FillColour | None = (0,)
 
+    def _check(self) -> None:
+        if self.unit == "share" and max(*self.width, *self.height) > 1:
+            raise ParameterError(
+                "coarse_dropout: a share cannot be over 1; did you mean unit pixel?"
+            )
+
     def draw(self, draft: Draft, random: KeyedRandom) -> None:
-        width, height = draft.size
+        width, height = draft.size if self.unit == "share" else (1, 1)
         windows = []
         for _ in range(random.randint(*self.holes)):
             wide, high = width * random.uniform(*self.width), height * random.uniform(*self.height)

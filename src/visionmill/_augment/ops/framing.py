@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from visionmill._augment.draft import Draft
-from visionmill._augment.kinds import FillColour, FrameSize, Range, Share, Side, within
+from visionmill._augment.kinds import FillColour, FrameSize, Margins, Range, Share, Side, within
 from visionmill._augment.op import GeometricOp
 from visionmill._geometry.matrices import Matrix, affine, translation
 from visionmill._geometry.moves import Warp
@@ -137,6 +137,15 @@ class ShortestSide(GeometricOp):
         return stretch((0, 0, *size), scaled(size, self.size / min(size)))
 
 
+class Scale(GeometricOp):
+    """Scale the picture and its frame by a `factor`."""
+
+    factor: Annotated[Range, within(0.01, 100)] = (0.8, 1.2)
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        return stretch((0, 0, *size), scaled(size, random.uniform(*self.factor)))
+
+
 class Letterbox(GeometricOp):
     """Scale to fit inside `size`, and pad evenly to it."""
 
@@ -152,22 +161,27 @@ class Letterbox(GeometricOp):
 
 
 class Pad(GeometricOp):
-    """Add a `margin` all round, then pad to at least `size`, then to a `multiple`."""
+    """Add a `margin`, then pad to at least `size`, then to a `multiple`.
+
+    The margin is one number, or four: left, top, right, bottom.
+    """
 
     size: FrameSize | None = None
     multiple: FrameSize = (1, 1)
-    margin: Annotated[int, Field(ge=0, le=10_000)] = 0
+    margin: Margins = (0, 0, 0, 0)
     position: Literal["center", "top_left", "random"] = "center"
     fill: FillColour = (0,)
 
     def warp(self, size: Size, random: KeyedRandom) -> Warping:
         sides, starts = [], []
-        for have, least, multiple in zip(size, self.size or size, self.multiple, strict=True):
-            have += 2 * self.margin
+        for axis, (least, multiple) in enumerate(
+            zip(self.size or size, self.multiple, strict=True)
+        ):
+            have = self.margin[axis] + size[axis] + self.margin[axis + 2]
             sides.append(-(-max(have, least) // multiple) * multiple)
             room = sides[-1] - have
             start = {"center": room // 2, "top_left": 0, "random": random_offset(random, room)}
-            starts.append(self.margin + start[self.position])
+            starts.append(self.margin[axis] + start[self.position])
         return translation(*starts), (sides[0], sides[1])
 
 

@@ -99,12 +99,12 @@ class Rotate(GeometricOp):
 class Affine(GeometricOp):
     """Scale, shear and turn about the middle, then shift, into a frame of `size`.
 
-    `stretch` scales the width alone, shears are in degrees, and `shift` is a share of the frame,
-    drawn for each axis; `shift_y` sets the vertical range apart.
+    Shears are in degrees, and `shift` is a share of the frame, drawn for each axis. `scale_y` and
+    `shift_y` give the vertical axis a range and a draw of its own.
     """
 
     scale: Annotated[Range, within(0.01, 100)] = (1, 1)
-    stretch: Annotated[Range, within(0.01, 100)] = (1, 1)
+    scale_y: Annotated[Range, within(0.01, 100)] | None = None
     degrees: Degrees = (0, 0)
     shear_x: Annotated[Spread, within(-80, 80)] = (0, 0)
     shear_y: Annotated[Spread, within(-80, 80)] = (0, 0)
@@ -115,13 +115,13 @@ class Affine(GeometricOp):
 
     def warp(self, size: Size, random: KeyedRandom) -> Warping:
         frame = self.size or size
-        scale, stretch = random.uniform(*self.scale), random.uniform(*self.stretch)
+        scale, scale_y = random.uniform(*self.scale), random.uniform(*self.scale_y or self.scale)
         shear_x, shear_y = (
             math.tan(math.radians(random.uniform(*shear))) for shear in (self.shear_x, self.shear_y)
         )
         x, y = random.uniform(*self.shift), random.uniform(*self.shift_y or self.shift)
         linear = compose(
-            scaling(scale * stretch, scale),
+            scaling(scale, scale_y if self.scale_y else scale),
             affine(1, shear_x, 0, 0, 1, 0),
             affine(1, 0, 0, shear_y, 1, 0),
             rotation(random.uniform(*self.degrees)),

@@ -67,7 +67,7 @@ def to_instances(
             raise broken("the object lies wholly outside the picture", file, row.line)
         box = max(left, 0), max(top, 0), min(right, 1), min(bottom, 1)
         overshoot = max(-left, -top, right - 1, bottom - 1)
-        if overshoot > 0 and extra and not (kind.oriented or kind.keypoint_shape):
+        if overshoot > 0 and not (kind.oriented or kind.keypoint_shape) and extra:
             extra = _clipped(extra)
             if not extra:
                 raise broken("the object lies wholly outside the picture", file, row.line)

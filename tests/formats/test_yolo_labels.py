@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+from support import kinds, pair, write
+
+import visionmill as vm
+from visionmill._formats.yolo.labels import RowKind, to_instances
+from visionmill._formats.yolo.rows import read_rows
+
+CLEAN = "1 0.5 0.5 0.2 0.4\n0 0.25 0.25 0.1 0.1\n"
+
+
+def load(root, label, config="names: [cat, dog]", **options):
+    data = vm.open(
+        write(root, {"data.yaml": config, **pair("a", label=label, size=(200, 100))}), **options
+    )
+    return data[0].instances, data
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.replace(".", ","),
+        CLEAN.replace(" ", ","),
+        CLEAN.replace(" ", ", "),
+        CLEAN.replace(" ", ";").replace(".", ","),
+        CLEAN.replace(" ", "\t"),
+        CLEAN.replace(" ", "\xa0"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", " \n\n  \n"),
+        CLEAN.replace("0.5", "5e-1").replace("1 ", "1.0 ", 1),
+        CLEAN.strip(),
+        CLEAN + "\x1a",
+        "# checked\n" + CLEAN.replace("\n", " # ok\n"),
+        "class x_center y_center width height\n" + CLEAN,
+        '1,"0,5","0,5","0,2","0,4"\n0,"0,25","0,25","0,1","0,1"\n',
+        *(
+            CLEAN.encode(name)
+            for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+        ),
+    ],
+)
+def test_a_label_file_as_people_save_it_gives_the_clean_result(saved, tmp_path):
+    table, data = load(tmp_path, saved)
+    assert table.boxes == approx(np.array([[80, 30, 120, 70], [40, 20, 60, 30]]))
+    assert table.classes.tolist() == [1, 0] and not data.problems
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("0 0.5 0.5 0.2", "4 values"),
+        ("0 0.5 0.5 0.2 0.2 0.93", "score"),
+        ("cat 0.5 0.5 0.2 0.2", "'cat' is not a number"),
+        ("0 0.5 nan 0.2 0.2", "NaN"),
+        ("0 100 50 20 20", "100 is not a share"),
+        ("0 0.5 0.5 -0.2 0.2", "negative"),
+        ("0 1.5 0.5 0.2 0.2", "wholly outside"),
+        ("2 0.5 0.5 0.2 0.2", "only 0 to 1 have names"),
+        ("-1 0.5 0.5 0.2 0.2", "whole number"),
+        ("0.5 0.5 0.2 0.2 1", "whole number"),
+        ("0,0,5,0,5,0,2,0,4", "decimal signs or separators"),
+    ],
+)
+def test_a_broken_row_is_named_with_its_line(row, cause, tmp_path):
+    with pytest.raises(vm.InputError, match=rf"a\.txt, line 4: .*{cause}"):
+        load(tmp_path, f"{CLEAN}\n{row}\n")
+
+
+def test_rounding_past_the_edge_is_silent_and_a_real_overshoot_is_reported(tmp_path):
+    table, data = load(tmp_path, "0 0.100000 0.5 0.200001 0.4\n0 0.06 0.5 0.4 0.4\n0 0.5 0.5 0 0.1")
+    assert table.boxes == approx(np.array([[0, 30, 40.0001, 70], [0, 30, 52, 70]]))
+    assert [(p.kind, p.line) for p in data.problems] == [("box-outside", 2), ("empty-box", 3)]
+
+
+def test_a_polygon_past_the_edge_is_cut_not_squashed(tmp_path):
+    table, data = load(tmp_path, "0 0.5 0.2 1.5 0.5 0.5 0.8")
+    assert table.polygons[0].area == approx(0.75 * 200 * 60 / 2)
+    assert kinds(data) == ["box-outside"]
+
+
+def test_the_task_settles_four_corner_rows(tmp_path):
+    row = "0 0.1 0.1 0.5 0.1 0.5 0.6 0.1 0.6"
+    assert load(tmp_path, row)[0].oriented_boxes[0].tolist() == [
+        [20, 10],
+        [100, 10],
+        [100, 60],
+        [20, 60],
+    ]
+    assert load(tmp_path, row, task="segment")[0].polygons[0].area == approx(4000)
+
+
+def test_keypoints_are_never_taken_for_polygons(tmp_path):
+    flagged = "0 0.5 0.5 0.4 0.4 0.4 0.4 2 0.6 0.6 1\n"
+    table, data = load(tmp_path, flagged)
+    assert table.keypoints.tolist() == [[[80, 40, 2], [120, 60, 1]]]
+    assert kinds(data) == ["no-flip-table"]
+    plain = "0 0.5 0.5 0.4 0.3 0.4 0.4 0.6 0.6 0 0\n" * 3
+    with pytest.raises(vm.InputError, match="add kpt_shape"):
+        load(tmp_path, plain)
+    table, _ = load(tmp_path, plain, "names: [a]\nkpt_shape: [3, 2]\nflip_idx: [1, 0, 2]")
+    assert table.keypoints[0, :, 2].tolist() == [2, 2, 0] and table.keypoint_pairs == ((0, 1),)
+
+
+WORDS = st.sampled_from(
+    ["0", "1", "0.5", "0,5", "-1", "1e9", "2", "nan", "x", "", "#", '"', "\n", ";"]
+)
+
+
+@given(
+    st.binary(max_size=40)
+    | st.lists(WORDS, max_size=24).map(lambda words: " ".join(words).encode()),
+    st.sampled_from([RowKind(), RowKind(oriented=True), RowKind(keypoint_shape=(2, 3))]),
+)
+def test_any_bytes_give_sound_boxes_or_our_error(content, kind):
+    try:
+        table, _ = to_instances(read_rows(content, "f"), kind, (100, 50), None, "f")
+    except vm.InputError as error:
+        assert str(error).startswith("f")
+    else:
+        assert (table.boxes >= 0).all() and (table.boxes <= (100, 50, 100, 50)).all()

@@ -1,0 +1,180 @@
+import pickle
+
+import pytest
+from support import ROW, kinds, pair, picture, write
+
+import visionmill as vm
+
+JPEG = picture()
+
+
+def both(path, label=None):
+    return {f"{path}.jpg": JPEG, f"{label or path}.txt": ROW}
+
+
+LAYOUTS = {
+    "flat": both("a") | both("b") | {"classes.txt": "cat\r\ndog\r\n\r\n"},
+    "two folders": both("images/a", "labels/a") | both("images/b", "labels/b"),
+    "capitals": {"Images/A.JPG": JPEG, "Labels/a.TXT": ROW} | both("Images/b", "Labels/b"),
+    "labels beside": both("images/a") | both("images/b"),
+    "labels below": both("a", "labels/a") | both("b", "labels/b"),
+    "whole name": {"a.jpg": JPEG, "a.jpg.txt": ROW} | both("b"),
+    "stray files": both("a")
+    | both("b")
+    | dict.fromkeys(
+        [
+            ".DS_Store",
+            "._a.jpg",
+            "Thumbs.db",
+            "desktop.ini",
+            "README.txt",
+            "__MACOSX/a.jpg",
+            ".git/x.jpg",
+        ],
+        "x",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layouts_without_a_config(name, tmp_path):
+    data = vm.open(write(tmp_path, LAYOUTS[name]))
+    assert [len(sample.instances) for sample in data] == [1, 1]
+    assert data.classes == (["cat", "dog"] if name == "flat" else ["0"])
+    assert not data.problems
+
+
+SPLIT = both("train/images/a", "train/labels/a") | both("valid/images/b", "valid/labels/b")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {},
+        {"data.yaml": "names: [x]"},
+        {"data.yaml": "train: ../train/images\nval: ../valid/images\nnames: [x]"},
+        {"data.yaml": "path: /far/away\ntrain: train/images/\nval: [./valid/images]\nnc: 1"},
+        {
+            "my.yml": "train: C:\\Users\\me\\set\\train\\images\nvalid: C:\\set\\valid\\images\nnc: 1"
+        },
+        {
+            "data.yaml": "train: t.txt\nval: v.txt\nnc: 1",
+            "t.txt": "/x/train/images/a.jpg",
+            "v.txt": "b.jpg",
+        },
+    ],
+)
+def test_splits_are_found(files, tmp_path):
+    write(tmp_path, SPLIT | files)
+    assert [sample.key for sample in vm.open(tmp_path, "train")] == ["train/images/a.jpg"]
+    assert [sample.key for sample in vm.open(tmp_path, "valid")] == ["valid/images/b.jpg"]
+    with pytest.raises(vm.UsageError, match="no split 'test'"):
+        vm.open(tmp_path, "test")
+
+
+def test_darknet_lists_keep_validation_apart(tmp_path):
+    lists = {"train.txt": "data/obj/a.jpg\n", "valid.txt": "data/obj/b.jpg\n", "obj.names": "x\n"}
+    result = vm.inspect(write(tmp_path, both("obj/a") | both("obj/b") | lists))
+    assert (result.splits, result.problems) == ({"train": 1, "val": 1}, [])
+
+
+def test_a_folder_that_only_mentions_a_split_does_not_outrank_one(tmp_path):
+    assert vm.inspect(write(tmp_path, both("test_site/train/a"))).splits == {"train": 1}
+
+
+def test_a_missing_split_is_not_matched_to_other_pictures(tmp_path):
+    config = {"data.yaml": "train: images\nval: ../valid/images\nnc: 1"}
+    result = vm.inspect(write(tmp_path, both("images/a", "labels/a") | config))
+    assert (result.splits, kinds(result)) == ({"train": 1}, ["missing-split"])
+
+
+def test_a_config_apart_from_its_data(tmp_path):
+    config = "path: ../sets/pets\ntrain: images/train\nnames: [x]"
+    write(tmp_path, {"configs/pets.yaml": config})
+    write(tmp_path / "sets/pets", pair("a"))
+    assert len(vm.open(tmp_path / "configs/pets.yaml")) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "classes"),
+    [
+        ("names: {1: dog, 0: cat}", ["cat", "dog"]),
+        ("names:\n\t0: cat\n\t2: dog", ["cat", "1", "dog"]),
+        ("names: [no, 007, 1.50, 'null', on]", ["no", "007", "1.50", "null", "on"]),
+        ("names: [café]".encode("cp1252"), ["café"]),
+        ("names: [猫]\r\n".encode("utf-16"), ["猫"]),
+    ],
+)
+def test_class_names_stay_as_typed(text, classes, tmp_path):
+    assert vm.open(write(tmp_path, pair("a") | {"data.yaml": text})).classes == classes
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"data.yaml": "nc: 3\nnames: [a, b]"}, "line 2: names: 2 are listed, but nc is 3"),
+        ({"data.yaml": "names:\n  0: a\n  0: b"}, "line 3: '0' is given twice"),
+        ({"data.yaml": "names: {999999999: a}"}, "not a whole number"),
+        ({"data.yaml": "names: [a]\ntrain: images/nowhere"}, "line 2: train is 'images/nowhere'"),
+        ({"data.yaml": "names: [a"}, "not valid YAML"),
+        ({"data.yaml": "names: [a]\nkpt_shape: [3, 3]\nflip_idx: [1, 2, 0]"}, "line 3: flip_idx"),
+        ({"a.yaml": "names: [a]", "b.yaml": "names: [b]"}, "several files .*a.yaml, b.yaml"),
+        ({"classes.txt": "a\n\nb"}, "line 2: a blank line"),
+        ({"inner/data.yaml": "names: [a]"}, "starts further down"),
+    ],
+)
+def test_a_doubtful_dataset_is_refused_with_the_reason(files, message, tmp_path):
+    with pytest.raises(vm.VisionmillError, match=message):
+        vm.open(write(tmp_path, pair("a") | files))
+
+
+def test_labels_elsewhere_never_turn_every_picture_into_background(tmp_path):
+    with pytest.raises(vm.InputError, match="give the folder that holds both"):
+        vm.open(write(tmp_path / "a", pair("a")) / "images" / "train")
+    with pytest.raises(vm.InputError, match=r"\.xml files"):
+        vm.open(write(tmp_path / "b", {"a.jpg": JPEG, "a.xml": "<annotation/>"}))
+    with pytest.raises(vm.InputError, match=r"such as 'notes/a\.txt'"):
+        vm.open(write(tmp_path / "c", both("pictures/a", "notes/a")))
+
+
+def test_backgrounds_and_orphans(tmp_path):
+    data = vm.open(write(tmp_path, both("a") | {"b.jpg": JPEG, "c.txt": ROW}))
+    assert [sample.instances.boxes.shape for sample in data] == [(1, 4), (0, 4)]
+    assert kinds(data) == ["missing-label", "orphan-label"]
+
+
+def test_links_are_followed_but_not_round_in_circles(tmp_path):
+    write(tmp_path / "real", pair("a"))
+    (tmp_path / "set").mkdir()
+    for name in ("images", "labels"):
+        (tmp_path / "set" / name).symlink_to(tmp_path / "real" / name)
+    (tmp_path / "real/images/train/again").symlink_to(tmp_path / "real/images")
+    assert len(vm.open(tmp_path / "set")) == 1
+
+
+@pytest.mark.parametrize(
+    ("folder", "splits", "instances", "label_kinds"),
+    [
+        ("detection/coco128", {"train": 128}, 929, []),
+        ("detection/coco8-seg", {"train": 4, "val": 4}, 30, ["polygons"]),
+        ("detection/coco8-pose", {"train": 4, "val": 4}, 21, ["keypoints"]),
+        ("detection/dota8", {"train": 4, "val": 4}, 133, ["oriented_boxes"]),
+        ("formats/roboflow/empire-state", {"train": 63, "val": 6, "test": 4}, 73, []),
+        (
+            "formats/roboflow/sharks-tiny-yolov9",
+            {"train": 7, "val": 2, "test": 1},
+            60,
+            ["polygons"],
+        ),
+    ],
+)
+def test_real_datasets_have_their_published_counts(shared, folder, splits, instances, label_kinds):
+    result = vm.inspect(shared / folder)
+    assert (result.splits, result.instances) == (splits, instances)
+    assert result.label_kinds == ["boxes", *label_kinds] and not result.skipped
+
+
+def test_datasets_and_samples_pickle(tmp_path):
+    data = vm.open(write(tmp_path, pair("a")))
+    copy = pickle.loads(pickle.dumps(data))
+    assert (pickle.loads(pickle.dumps(copy[-1])).image == data[0].image).all()

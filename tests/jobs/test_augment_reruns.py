@@ -1,0 +1,299 @@
+"""Reruns, pruning, kills, and what is refused."""
+
+import os
+import random
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import COMMAND, ROW, contents, dataset, identities, kinds, pair, picture, run, write
+
+import visionmill as vm
+from visionmill._runtime import storage
+
+
+@pytest.fixture
+def source(tmp_path):
+    return dataset(tmp_path / "in")
+
+
+@pytest.fixture
+def out(source, tmp_path):
+    vm.augment(source, tmp_path / "out")
+    return tmp_path / "out"
+
+
+def fresh(source, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        vm.augment(source, folder, **options)
+        return contents(folder)
+
+
+def rewritten(source, out, **options):
+    before = identities(out)
+    result = vm.augment(source, out, **options)
+    return result, {
+        name for name, identity in identities(out).items() if before.get(name) != identity
+    }
+
+
+def test_an_idle_rerun_writes_nothing_even_after_a_touch_or_a_move(source, out, tmp_path):
+    for path in source.rglob("*.*"):
+        os.utime(path, (1e9, 1e9))
+    for origin in (source, shutil.copytree(source, tmp_path / "moved")):
+        result, changed = rewritten(origin, out)
+        assert (result.processed, result.unchanged, changed) == (0, 4, set())
+
+
+def test_an_idle_rerun_reads_no_picture_and_repeats_its_warnings(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "_CLOCK_TICK_NS", 0)
+    write(source, pair("wide", label="0 0.9 0.5 0.4 0.4"))
+    first = vm.augment(source, tmp_path / "out")
+    read, real_read = [], storage.LocalStorage.read
+    monkeypatch.setattr(storage.LocalStorage, "read", lambda *a: read.append(a[1]) or real_read(*a))
+    assert vm.augment(source, tmp_path / "out").problems == first.problems != []
+    assert read and not [key for key in read if key.endswith(".jpg")]
+
+
+def test_an_edit_that_keeps_size_and_time_is_noticed(source, out):
+    label = source / "labels/train/p1.txt"
+    status = label.stat()
+    label.write_text(ROW.replace("0 ", "1 ", 1))
+    os.utime(label, ns=(status.st_atime_ns, status.st_mtime_ns))
+    result, changed = rewritten(source, out)
+    assert result.processed == 1 and all("/p1" in name for name in changed)
+    assert contents(out) == fresh(source)
+
+
+def test_only_deleted_outputs_are_mended(source, out):
+    due = contents(out)
+    for name in ("images/train/p0_3.jpg", "labels/val/p3.txt", "data.yaml"):
+        (out / name).unlink()
+    result, changed = rewritten(source, out)
+    assert (result.processed, result.written, len(changed)) == (2, 2, 5) and contents(out) == due
+
+
+def test_verify_mends_altered_outputs(source, out):
+    due = contents(out)
+    (out / "images/train/p0_3.jpg").write_bytes(b"")
+    assert vm.augment(source, out, verify=True).written == 1 and contents(out) == due
+
+
+def test_more_variants_add_only_the_new_ones(source, out):
+    assert vm.augment(source, out, n=9).written == 3 * 2
+    assert contents(out) == fresh(source, n=9)
+
+
+@pytest.mark.parametrize("options", [{"n": 2}, {"seed": 1}, {"quality": 80}, {"recipe": "aerial"}])
+def test_changed_settings_give_what_a_fresh_run_gives(source, out, options):
+    before = contents(out)
+    vm.augment(source, out, **options)
+    assert contents(out) == fresh(source, **options) != before
+
+
+def test_prune_removes_what_we_wrote_for_gone_sources_and_nothing_else(source, out):
+    write(out, {"images/train/p1_8.jpg": "mine", "notes.md": "mine"})
+    before = contents(out)
+    (source / "images/train/p1.jpg").unlink()
+    assert "source-gone" in kinds(vm.augment(source, out)) and contents(out) == before
+    assert vm.augment(source, out, prune=True).pruned == 1
+    gone = before.keys() - contents(out).keys()
+    assert len(gone) == 16 and all("/p1" in name and "_8" not in name for name in gone)
+
+
+def test_a_source_that_breaks_keeps_its_outputs_until_it_is_mended(source, out):
+    before = contents(out)
+    write(source, {"labels/train/p1.txt": "oops"})
+    for _ in range(2):
+        assert vm.augment(source, out, prune=True).skipped == 1 and contents(out) == before
+    write(source, {"labels/train/p1.txt": ROW})
+    assert vm.augment(source, out).unchanged == 4
+
+
+def test_a_folder_that_becomes_validation_loses_its_variants(source, out):
+    write(source, {"data.yaml": "train: images/val\nval: images/train\nnames: [cat, dog]"})
+    vm.augment(source, out)
+    assert contents(out) == fresh(source)
+
+
+def test_an_edited_partner_makes_its_mosaics_again(source, tmp_path):
+    options = {"recipe": vm.Recipe([vm.ops.Mosaic()])}
+    vm.augment(source, tmp_path / "out", **options)
+    assert vm.augment(source, tmp_path / "out", **options).processed == 0
+    write(source, pair("p0", seed=99))
+    assert vm.augment(source, tmp_path / "out", **options).processed == 3
+    assert contents(tmp_path / "out") == fresh(source, **options)
+
+
+def test_other_peoples_files_are_never_replaced_or_pruned(source, tmp_path):
+    out = write(tmp_path / "out", {"images/train/p1_2.jpg": "mine"})
+    result = vm.augment(source, out)
+    assert (result.skipped, kinds(result, "error")) == (1, ["foreign-file"])
+    (source / "images/train/p1.jpg").unlink()
+    vm.augment(source, out, prune=True)
+    assert [name for name in contents(out) if "/p1" in name] == ["images/train/p1_2.jpg"]
+    with pytest.raises(vm.UsageError, match="did not write this file"):
+        vm.augment(source, dataset(tmp_path / "another"))
+
+
+@pytest.mark.parametrize(
+    "harm", [shutil.rmtree, lambda folder: max(folder.glob("ledger/*")).write_text("{")]
+)
+def test_a_lost_or_damaged_ledger_costs_only_time(source, out, harm):
+    due = contents(out)
+    harm(out / ".visionmill")
+    assert vm.augment(source, out).processed == 4 and contents(out) == due
+    assert vm.augment(source, out).unchanged == 4
+
+
+def test_a_version_1_ledger_still_says_what_is_ours(tmp_path):
+    ours = {
+        f"{kind}/train/old{tag}.{end}": "x"
+        for kind, end in (("images", "jpg"), ("labels", "txt"))
+        for tag in ("", "_1")
+    }
+    stored = (Path(__file__).parents[1] / "samples/ledger-v1.json").read_bytes()
+    out = write(tmp_path / "out", ours | {".visionmill/ledger/0000000000.json": stored})
+    source = write(tmp_path / "in", pair("new"))
+    result = vm.augment(source, out, prune=True)
+    assert result.pruned == 1 and contents(out) == fresh(source)
+    write(
+        out,
+        {".visionmill/ledger/0000000099.json": stored.replace(b'"version": 1', b'"version": 2')},
+    )
+    with pytest.raises(vm.UsageError, match="a later visionmill"):
+        vm.augment(source, out)
+
+
+class Killed(BaseException):
+    pass
+
+
+STEPS = st.tuples(
+    st.lists(
+        st.sampled_from(["a.jpg", "A.jpg", "a.png", "a_1.jpg", "a_2.jpg", "b.jpg"]),
+        min_size=1,
+        unique=True,
+    ),
+    st.integers(0, 3),
+    st.integers(0, 1),
+    st.integers(0, 40),
+)
+
+
+@settings(max_examples=150)
+@given(st.lists(STEPS, min_size=2, max_size=4))
+def test_any_history_of_edits_and_deaths_ends_as_a_fresh_run(history):
+    """Each run dies at some write or delete, after which it touches nothing, as under kill -9."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        source, out, lives = Path(folder, "in"), Path(folder, "out"), [0]
+
+        def mortal(act):
+            def acting(*arguments):
+                lives[0] -= 1
+                if lives[0] < 0:
+                    raise Killed
+                return act(*arguments)
+
+            return acting
+
+        for name in ("put", "delete"):
+            patch.setattr(storage.LocalStorage, name, mortal(getattr(storage.LocalStorage, name)))
+        for names, n, seed, lives[0] in history:
+            shutil.rmtree(source, ignore_errors=True)
+            for name in names:
+                write(source, {name: picture((16, 16), len(name)), name[:-3] + "txt": ROW})
+            try:
+                vm.augment(source, out, n=n, seed=seed, workers=1, prune=bool(seed))
+            except Killed:
+                pictures = (path for path in out.glob("*.*") if path.suffix in (".jpg", ".png"))
+                assert all(path.with_suffix(".txt").exists() for path in pictures)
+        lives[0] = 10**6
+        vm.augment(source, out, n=2, prune=True)
+        assert contents(out) == fresh(source, n=2)
+
+
+def test_kill_9_and_any_number_of_workers_give_the_same_bytes(tmp_path):
+    source, out = dataset(tmp_path / "in", train=60, size=(321, 241)), tmp_path / "out"
+    chance, kills = random.Random(0), 0
+    for workers in (1, 2, 5, 3):
+        started = len(list(out.glob("images/*/*")))
+        command = [
+            *COMMAND,
+            "augment",
+            source,
+            out,
+            "--workers",
+            str(workers),
+            "--seed",
+            str(workers % 2),
+        ]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+            due = started + chance.randrange(5, 60)
+            while process.poll() is None and len(list(out.glob("images/*/*"))) < due:
+                time.sleep(0.002)
+            process.kill()
+        kills += process.returncode == -signal.SIGKILL
+    assert kills >= 2
+    assert run("augment", source, out).returncode == 0
+    assert contents(out) == fresh(source, workers=1)
+    assert not list(out.glob(".visionmill/tmp/*"))
+
+
+def test_a_second_run_on_one_output_is_refused(source, tmp_path):
+    seen = []
+
+    def try_again(done, total):
+        if not done:
+            seen.append(run("augment", source, tmp_path / "out"))
+
+    vm.augment(source, tmp_path / "out", on_progress=try_again)
+    assert seen[0].returncode == 2 and "another run" in seen[0].stderr
+
+
+@pytest.mark.parametrize(
+    "place", ["in", "in/images", "in/images/train/more", "in/labels/train", ".", "link/x"]
+)
+def test_an_output_in_the_sources_pictures_is_refused(source, tmp_path, place):
+    (tmp_path / "link").symlink_to(source / "images/train")
+    before = sorted(source.rglob("*"))
+    with pytest.raises(vm.UsageError, match="choose an output folder outside"):
+        vm.augment(source, tmp_path / place)
+    assert sorted(source.rglob("*")) == before
+
+
+def test_an_output_beside_the_pictures_is_not_taken_for_source(source):
+    (source / "data.yaml").unlink()
+    vm.augment(source, source / "augmented")
+    assert vm.augment(source, source / "augmented").unchanged == len(vm.open(source)) == 4
+
+
+def test_a_link_in_the_output_is_not_written_through(source, tmp_path):
+    for name in ("out", "elsewhere"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "out/images").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(vm.OutputError, match="leads out of the output"):
+        vm.augment(source, tmp_path / "out")
+    assert not list((tmp_path / "elsewhere").iterdir())
+
+
+def test_a_failed_write_is_named_and_a_rerun_finishes(source, tmp_path):
+    import resource
+
+    write(source, pair("p2", size=(900, 900)))
+    command = [*COMMAND, "augment", source, tmp_path / "out"]
+
+    def small_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=small_files)
+    assert done.returncode == 2 and "p2.jpg: cannot write" in done.stderr
+    assert contents(tmp_path / "out").items() <= fresh(source).items()
+    vm.augment(source, tmp_path / "out")
+    assert contents(tmp_path / "out") == fresh(source)
