@@ -54,9 +54,7 @@ SPLIT = both("train/images/a", "train/labels/a") | both("valid/images/b", "valid
         {"data.yaml": "names: [x]"},
         {"data.yaml": "train: ../train/images\nval: ../valid/images\nnames: [x]"},
         {"data.yaml": "path: /far/away\ntrain: train/images/\nval: [./valid/images]\nnc: 1"},
-        {
-            "my.yml": "train: C:\\Users\\me\\set\\train\\images\nvalid: C:\\set\\valid\\images\nnc: 1"
-        },
+        {"my.yml": "train: C:\\me\\train\\images\nvalid: C:\\set\\valid\\images\nnc: 1"},
         {
             "data.yaml": "train: t.txt\nval: v.txt\nnc: 1",
             "t.txt": "/x/train/images/a.jpg",
@@ -100,6 +98,8 @@ def test_a_config_apart_from_its_data(tmp_path):
     [
         ("names: {1: dog, 0: cat}", ["cat", "dog"]),
         ("names:\n\t0: cat\n\t2: dog", ["cat", "1", "dog"]),
+        ("names:\n  0: cat\n\t1: dog\n\t\n", ["cat", "dog"]),
+        ("```yaml\nnames: [cat]\n```\n", ["cat"]),
         ("names: [no, 007, 1.50, 'null', on]", ["no", "007", "1.50", "null", "on"]),
         ("names: [café]".encode("cp1252"), ["café"]),
         ("names: [猫]\r\n".encode("utf-16"), ["猫"]),
@@ -116,6 +116,7 @@ def test_class_names_stay_as_typed(text, classes, tmp_path):
         ({"data.yaml": "names:\n  0: a\n  0: b"}, "line 3: '0' is given twice"),
         ({"data.yaml": "names: {999999999: a}"}, "not a whole number"),
         ({"data.yaml": "names: [a]\ntrain: images/nowhere"}, "line 2: train is 'images/nowhere'"),
+        ({"data.yaml": "names:\n   0: a\n\t1: b"}, "line 3: this line is indented with a tab"),
         ({"data.yaml": "names: [a"}, "not valid YAML"),
         ({"data.yaml": "names: [a]\nkpt_shape: [3, 3]\nflip_idx: [1, 2, 0]"}, "line 3: flip_idx"),
         ({"a.yaml": "names: [a]", "b.yaml": "names: [b]"}, "several files .*a.yaml, b.yaml"),

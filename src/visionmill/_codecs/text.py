@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import re
 from typing import Any
 
@@ -20,6 +21,8 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_TAB_INDENT = re.compile(r"(?m)^ *\t[ \t]*")
+_FENCE = re.compile(r"(?m)^```\w* *$")
 _BaseLoader: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 Place = tuple[str | int, ...]
@@ -40,7 +43,8 @@ def decode_text(content: bytes, file: str) -> str:
         raise InputError("this is not a text file: it holds zero bytes", file=file)
     # Joining files leaves marks in the middle; DOS tools end a file with Ctrl-Z.
     text = text.replace("\ufeff", "").replace("\xa0", " ").replace("\u200b", "").rstrip("\x1a")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return _FENCE.sub("", text) if text.startswith("```") else text  # pasted from Markdown
 
 
 class YamlDocument:
@@ -53,9 +57,29 @@ class YamlDocument:
     def __init__(self, content: bytes, file: str) -> None:
         self.file = file
         self._lines: dict[Place, int] = {}
-        text = decode_text(content, file)
-        # YAML forbids indenting with tabs, but what was meant is plain.
-        text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(8), text)
+        text = re.sub(r"(?m)^[ \t]+(?=#|$)", "", decode_text(content, file))
+        tab = _TAB_INDENT.search(text)
+        if tab is None:
+            self.value: Any = self._parse(text)
+            return
+        # YAML forbids indenting with tabs. That is let pass if every usual width means the same.
+        readings = []
+        for width in (2, 4, 8):
+            with contextlib.suppress(InputError):
+                readings.append((self._parse(_with_spaces(text, width)), self._lines))
+        if not readings or any(value != readings[0][0] for value, _ in readings):
+            line = text.count("\n", 0, tab.start()) + 1
+            raise InputError("this line is indented with a tab; use spaces", file=file, line=line)
+        self.value, self._lines = readings[0]
+
+    def line(self, *place: str | int) -> int | None:
+        """The line of the value at these keys and indices, or of the nearest one above it."""
+        while place and place not in self._lines:
+            place = place[:-1]
+        return self._lines.get(place)
+
+    def _parse(self, text: str) -> Any:
+        file, self._lines = self.file, {}
         try:
             self._check_depth(text)
             documents = [n for n in yaml.compose_all(text, _BaseLoader) if n.value != ""]
@@ -66,13 +90,7 @@ class YamlDocument:
         if len(documents) > 1:
             line = documents[1].start_mark.line + 1
             raise InputError("a second YAML document starts here; keep one", file=file, line=line)
-        self.value: Any = self._build(documents[0], ()) if documents else None
-
-    def line(self, *place: str | int) -> int | None:
-        """The line of the value at these keys and indices, or of the nearest one above it."""
-        while place and place not in self._lines:
-            place = place[:-1]
-        return self._lines.get(place)
+        return self._build(documents[0], ()) if documents else None
 
     def _check_depth(self, text: str) -> None:
         # The C composer recurses without a limit, so depth is counted on the flat events first.
@@ -112,6 +130,10 @@ class YamlDocument:
             else:
                 mapping[name] = value
         return merged | mapping
+
+
+def _with_spaces(text: str, tab_width: int) -> str:
+    return _TAB_INDENT.sub(lambda indent: indent[0].expandtabs(tab_width), text)
 
 
 def encode_yaml(value: Any) -> str:
