@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -116,6 +118,12 @@ def test_a_damaged_plan_is_refused(change, message):
     change(plan)
     with pytest.raises(vm.RecipeError, match=message):
         vm.Plan.from_json(json.dumps(plan)).apply(scene())
+
+
+def test_a_plan_loads_in_a_process_that_has_made_no_recipe():
+    code = "import sys, visionmill as vm; print(vm.Plan.from_json(sys.stdin.read()).size())"
+    text = vm.Recipe([ops.Gamma()]).plan(scene()).to_json()
+    assert subprocess.check_output([sys.executable, "-c", code], input=text, text=True) == "(120, 90)\n"
 
 
 def test_version_1_recipes_and_plans_still_open_and_mean_the_same():

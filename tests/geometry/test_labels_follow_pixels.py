@@ -14,12 +14,13 @@ from hypothesis import strategies as st
 from support import drawn, extent, iou
 
 import visionmill as vm
+from visionmill import ops
 from visionmill._augment.op import REGISTRY
 
 GEOMETRIC = sorted(
     name
     for name, op in REGISTRY.items()
-    if issubclass(op, vm.ops.GeometricOp) and op.__module__.startswith("visionmill.")
+    if issubclass(op, ops.GeometricOp) and op.__module__.startswith("visionmill.")
 )
 SIZE = WIDTH, HEIGHT = 360, 300
 RING = [[(25, 25), (140, 30), (135, 135), (30, 130)], [(65, 65), (100, 65), (100, 100), (65, 100)]]
@@ -61,7 +62,7 @@ SCENE = painted_scene()
 
 def some_op(name, choice):
     kind, parameters = REGISTRY[name], {"p": 1}
-    fields = {n: f for n, f in kind._fields().items() if n not in vm.ops.Op._fields()}
+    fields = {n: f for n, f in kind._fields().items() if n not in ops.Op._fields()}
     for field in sorted(fields.keys() - {"fill"}, key=lambda n: (not fields[n].is_required(), n)):
         values = SIZES if field == "size" else VALUES
         if fields[field].is_required() or choice.random() < 0.7:
@@ -193,8 +194,8 @@ def check_maps(moved):
     assert abs(nearest - image[:, :, :2])[inner].max(initial=0) < 0.6
 
 
-def check(ops, seed):
-    plan = vm.Recipe(ops, min_visible=0).plan(SCENE, seed=seed)
+def check(steps, seed):
+    plan = vm.Recipe(steps, min_visible=0).plan(SCENE, seed=seed)
     moved, matrix = plan.apply(SCENE), plan.layers()[0].matrix
     upright = None
     if matrix is not None:
@@ -218,7 +219,7 @@ def test_chains(names, seed):
 
 
 def test_the_check_notices_a_third_of_a_pixel():
-    moved = vm.Recipe([vm.ops.Rotate()])(SCENE, seed=1)
+    moved = vm.Recipe([ops.Rotate()])(SCENE, seed=1)
     keypoints = (
         moved.instances.keypoints + np.array([0.3, 0, 0]) * moved.instances.keypoints[..., 2:] / 2
     )

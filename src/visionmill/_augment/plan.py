@@ -13,7 +13,7 @@ from typing import Any
 import pydantic
 from numpy.typing import ArrayLike
 
-from visionmill._augment import cpu
+from visionmill._augment import cpu, ops  # noqa: F401 - a loaded plan needs the ops registered
 from visionmill._augment.layers import Layer, instances_of, layers_of, map_of
 from visionmill._augment.op import PixelOp, check_fit
 from visionmill._augment.sources import Partners, Sources
@@ -46,8 +46,8 @@ class Plan:
         """The sample as this plan makes it: the same bytes every time."""
         sources = Sources(sample, partners)
         for name, track in self._tracks.items():
-            ops = {PixelOp.named(step.op) for step in track.all_steps() if isinstance(step, Filter)}
-            check_fit(ops, sources.view(track, name).image, sample.key)
+            used = {PixelOp.named(step.op) for step in track.all_steps() if isinstance(step, Filter)}
+            check_fit(used, sources.view(track, name).image, sample.key)
         return self._apply(sources)
 
     def size(self, view: str | None = None) -> Size:
