@@ -113,6 +113,30 @@ def test_partners_go_through_the_earlier_ops():
     assert (moved.image[[0, 0, -1, -1], [0, -1, 0, -1]] == 255 - 30).all()
 
 
+def test_partners_go_through_the_earlier_ops_of_a_group_too():
+    own, other = (vm.Sample.from_arrays(np.zeros((20, 20), np.uint8), key=key) for key in "ab")
+    recipe = vm.Recipe([ops.Sequential(ops=[ops.Invert(), ops.CutMix()])])
+    assert (recipe(own, partners=[other]).image == 255).all()
+
+
+def test_a_sample_is_not_blended_with_itself():
+    samples = [scene(index, (50, 50)) for index in range(3)]
+    plans = (vm.Recipe([ops.MixUp()]).plan(samples[0], seed=s, partners=samples) for s in range(30))
+    assert {plan.layers()[1].key for plan in plans} == {"1", "2"}
+
+
+def test_what_was_pasted_in_does_not_map_back_onto_the_sample():
+    own = vm.Sample.from_arrays(np.zeros((100, 100), np.uint8))
+    other = vm.Sample.from_arrays(np.ones((100, 100), np.uint8), boxes=[[0, 0, 100, 100]], key="b")
+    plan = vm.Recipe([ops.CutMix(area=0.5), ops.HorizontalFlip(p=1)]).plan(own, partners=[other])
+    moved = plan.apply(own, partners=[other])
+    assert (len(moved.instances), len(plan.invert(moved.instances))) == (1, 0)
+    assert np.unique(plan.invert_map(moved.image[:, :, 0], fill=-1)).tolist() == [-1, 0]
+    assert not plan.invert_map(moved.image).any()
+    with pytest.raises(vm.InputError, match="resize it"):
+        plan.invert(vm.Sample.from_arrays(own.image[:50, :50], masks=[np.ones((50, 50))]).instances)
+
+
 def test_cutmix_trims_a_bare_box_to_what_is_left():
     own = vm.Sample.from_arrays(np.full((100, 100), 255, np.uint8), boxes=[[0, 45, 100, 55]])
     other = vm.Sample.from_arrays(np.zeros((100, 100), np.uint8))
@@ -132,7 +156,7 @@ def test_copy_paste_spares_objects_and_needs_shapes():
         for number in (1, 2):
             assert (moved.semantic == number).sum() > 0.89 * (own.semantic == number).sum()
     bare = vm.Sample.from_arrays(own.image, boxes=[[0, 0, 50, 50]])
-    with pytest.raises(vm.RecipeError, match="for boxes use cut_mix"):
+    with pytest.warns(vm.VisionmillWarning, match="for boxes use cut_mix"):
         vm.Recipe([ops.CopyPaste()])(own, partners=[bare])
 
 

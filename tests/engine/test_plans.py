@@ -123,7 +123,10 @@ def test_a_damaged_plan_is_refused(change, message):
 def test_a_plan_loads_in_a_process_that_has_made_no_recipe():
     code = "import sys, visionmill as vm; print(vm.Plan.from_json(sys.stdin.read()).size())"
     text = vm.Recipe([ops.Gamma()]).plan(scene()).to_json()
-    assert subprocess.check_output([sys.executable, "-c", code], input=text, text=True) == "(120, 90)\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], input=text, text=True)
+        == "(120, 90)\n"
+    )
 
 
 def test_version_1_recipes_and_plans_still_open_and_mean_the_same():

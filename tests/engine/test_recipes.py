@@ -1,3 +1,4 @@
+import copy
 import multiprocessing
 import pickle
 from collections import Counter
@@ -71,8 +72,8 @@ def test_named_recipes_survive_yaml_and_pickle(name, tmp_path):
     (tmp_path / "r.yaml").write_text(recipe.to_yaml())
     image = recipe(SAMPLE, seed=1, partners=[SAMPLE]).image
     assert image.shape == (96, 96, 3)
-    for copy in (vm.Recipe.load(tmp_path / "r.yaml"), pickle.loads(pickle.dumps(recipe))):
-        assert copy == recipe and (copy(SAMPLE, seed=1, partners=[SAMPLE]).image == image).all()
+    for other in (vm.Recipe.load(tmp_path / "r.yaml"), pickle.loads(pickle.dumps(recipe))):
+        assert other == recipe and (other(SAMPLE, seed=1, partners=[SAMPLE]).image == image).all()
 
 
 def test_probability_and_choices():
@@ -132,6 +133,51 @@ def test_a_box_safe_crop_keeps_the_boxes_of_every_view():
         assert np.ptp(b.instances.boxes.reshape(2, 2), axis=0).tolist() == [20.5, 15]
         sizes.add(a.size)
     assert len(sizes) > 20
+
+
+def test_a_box_safe_crop_is_one_draw_whatever_the_views_went_through():
+    large = vm.Sample.from_arrays(IMAGE.repeat(2, 0).repeat(2, 1), boxes=[[70, 50, 110, 80]])
+    pair = vm.Sample("pair", {"a": SAMPLE.views["image"], "b": large.views["image"]})
+    steps = [ops.Resize(size=(64, 48)), ops.Affine(shift=0.1, per_view=True), ops.BoxSafeCrop()]
+    for seed in range(10):
+        a, b = vm.Recipe([ops.Sequential(ops=steps)])(pair, seed=seed).views.values()
+        assert a.size == b.size
+        assert np.ptp(b.instances.boxes.reshape(2, 2), axis=0) == approx([20, 15], abs=1e-3)
+
+
+@pytest.mark.parametrize("p", [0, 1])
+def test_the_label_rules_hold_whether_or_not_an_op_acts(p):
+    sample = vm.Sample.from_arrays(IMAGE, boxes=[[0, 0, 1, 1], [-8, 0, 72, 9], [99, 0, 120, 9]])
+    moved = vm.Recipe([ops.HorizontalFlip(p=p)], min_size=4)(sample)
+    assert moved.instances.boxes.tolist() == [[0, 0, 64, 9]]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_copied_sample_is_not_erased_in_place(clone):
+    sample = clone(SAMPLE)
+    vm.Recipe([ops.Erasing()])(sample)
+    assert (sample.image == IMAGE).all() and not sample.instances.boxes.flags.writeable
+
+
+def test_a_users_picked_values_are_the_same_in_a_saved_plan():
+    class Dot(ops.PixelOp):
+        def pick(self, random):
+            return {"at": (3, 4)}
+
+        @staticmethod
+        def apply(image, at):
+            return np.full_like(image, isinstance(at, list))
+
+    plan = vm.Recipe([Dot()]).plan(SAMPLE)
+    assert (plan.apply(SAMPLE).image == vm.Plan.from_json(plan.to_json()).apply(SAMPLE).image).all()
+
+
+def test_a_users_homography_may_have_any_scale():
+    class Same(ops.GeometricOp):
+        def warp(self, size, random):
+            return -2 * np.eye(3), size
+
+    assert (vm.Recipe([Same()])(SAMPLE).image == IMAGE).all()
 
 
 class Dim(ops.PixelOp):

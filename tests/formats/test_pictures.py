@@ -187,6 +187,12 @@ def test_a_cut_off_jpeg_is_broken_however_it_ends(progressive, quirk, ending, tm
         _ = opened(tmp_path, content[: len(content) * 2 // 3] + ending).image
 
 
+def test_a_cut_off_cmyk_jpeg_is_broken(tmp_path):
+    content = encoded(Image.open(io.BytesIO(picture((200, 150)))).convert("CMYK"), "JPEG")
+    with pytest.raises(vm.InputError, match="cut off"):
+        _ = opened(tmp_path, content[: len(content) // 2] + b"\xff\xd9").image
+
+
 def test_a_jpeg_with_a_trailer_is_whole(tmp_path):
     assert opened(tmp_path, picture() + b"a camera's own data").image.shape == (48, 64, 3)
 

@@ -6,7 +6,8 @@ from pytest import approx
 from support import kinds, pair, write
 
 import visionmill as vm
-from visionmill._formats.yolo.labels import RowKind, to_instances
+from visionmill._formats.yolo.labels import to_instances
+from visionmill._formats.yolo.row_kind import RowKind
 from visionmill._formats.yolo.rows import read_rows
 
 CLEAN = "1 0.5 0.5 0.2 0.4\n0 0.25 0.25 0.1 0.1\n"
@@ -103,6 +104,32 @@ def test_keypoints_are_never_taken_for_polygons(tmp_path):
         load(tmp_path, plain)
     table, _ = load(tmp_path, plain, "names: [a]\nkpt_shape: [3, 2]\nflip_idx: [1, 0, 2]")
     assert table.keypoints[0, :, 2].tolist() == [2, 2, 0] and table.keypoint_pairs == ((0, 1),)
+
+
+@pytest.mark.parametrize(
+    ("label", "message"),
+    [
+        ("0 .7 .7 .1 .1 .91 1\n1 .3 .3 .1 .1 .8 2", "a score and a track id"),
+        (CLEAN + "0 0.5 0.5 0.2 0.21 0.3 0.3 0.1 0.1", "line 3: .*run together"),
+    ],
+)
+def test_rows_that_only_have_a_polygons_length_are_not_polygons(label, message, tmp_path):
+    with pytest.raises(vm.InputError, match=message):
+        load(tmp_path, label)
+
+
+def test_hidden_keypoints_and_small_shapes_are_told_apart(tmp_path):
+    assert load(tmp_path, "0 .5 .5 .2 .2 .45 .45 1 .55 .55 1")[0].keypoints.shape == (1, 2, 3)
+    squares = "0 .4 .4 .5 .4 .5 .5 .4 .5\n" * 3
+    assert load(tmp_path, squares)[0].oriented_boxes.shape == (3, 4, 2)
+
+
+def test_task_detect_keeps_the_boxes_alone(tmp_path):
+    pose = load(tmp_path, "0 .5 .5 .2 .4 .45 .45", "nc: 1\nkpt_shape: [1, 2]", task="detect")[0]
+    shape = load(tmp_path, "0 .4 .3 .6 .3 .5 .7", task="detect")[0]
+    for table in (pose, shape):
+        assert table.boxes[0] == approx([80, 30, 120, 70])
+        assert table.polygons is table.keypoints is None
 
 
 WORDS = st.sampled_from(

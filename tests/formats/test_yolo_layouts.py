@@ -121,7 +121,7 @@ def test_class_names_stay_as_typed(text, classes, tmp_path):
         ({"data.yaml": "names: [a]\nkpt_shape: [3, 3]\nflip_idx: [1, 2, 0]"}, "line 3: flip_idx"),
         ({"a.yaml": "names: [a]", "b.yaml": "names: [b]"}, "several files .*a.yaml, b.yaml"),
         ({"classes.txt": "a\n\nb"}, "line 2: a blank line"),
-        ({"inner/data.yaml": "names: [a]"}, "starts further down"),
+        ({"inner/data.yaml": "names: [a]"}, "described further down"),
     ],
 )
 def test_a_doubtful_dataset_is_refused_with_the_reason(files, message, tmp_path):
@@ -134,8 +134,68 @@ def test_labels_elsewhere_never_turn_every_picture_into_background(tmp_path):
         vm.open(write(tmp_path / "a", pair("a")) / "images" / "train")
     with pytest.raises(vm.InputError, match=r"\.xml files"):
         vm.open(write(tmp_path / "b", {"a.jpg": JPEG, "a.xml": "<annotation/>"}))
-    with pytest.raises(vm.InputError, match=r"such as 'notes/a\.txt'"):
+    with pytest.raises(vm.InputError, match=r"there is 'notes/a\.txt'"):
         vm.open(write(tmp_path / "c", both("pictures/a", "notes/a")))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        both("images/train_001", "labelTxt/train_001"),
+        pair("a") | both("images/val/b", "labels/valid/b"),
+    ],
+)
+def test_one_folder_with_its_labels_elsewhere_is_refused(files, tmp_path):
+    with pytest.raises(vm.InputError, match="has a label, yet there is"):
+        vm.open(write(tmp_path, files))
+
+
+@pytest.mark.parametrize(
+    "lists",
+    [
+        {"train2017.txt": "./images/a.jpg", "val2017.txt": "./images/b.jpg"},
+        {"data/train_list.txt": "images/a.jpg", "data/val_list.txt": "images/b.jpg"},
+        {"ImageSets/Main/train.txt": "a", "ImageSets/Main/val.txt": "b"},
+    ],
+)
+def test_lists_without_a_config_decide_the_splits(lists, tmp_path):
+    pictures = both("images/a") | both("images/b") | both("images/unlisted")
+    result = vm.inspect(write(tmp_path, pictures | lists))
+    assert (result.splits, kinds(result)) == ({"train": 1, "val": 1}, ["unlisted-picture"])
+
+
+def test_the_innermost_split_name_counts_and_valid_is_val(tmp_path):
+    assert vm.inspect(write(tmp_path / "a", both("training/images/val/a"))).splits == {"val": 1}
+    config = {"data.yaml": "train: images/train\nval: images/valid\nnc: 1"}
+    result = vm.inspect(write(tmp_path / "b", pair("a") | pair("b", "val") | config))
+    assert result.splits == {"train": 1, "val": 1}
+
+
+def test_paths_that_exist_elsewhere_are_followed_or_named_never_swapped(tmp_path):
+    config = "train: [images/train, ../extra/images/train]\nval: ../holdout/images\nnc: 1"
+    write(tmp_path / "own", pair("a") | {"data.yaml": config})
+    write(tmp_path, both("extra/images/train/b") | both("holdout/images/c"))
+    with pytest.raises(vm.InputError, match=r"line 1: .*outside this folder; give the YAML file"):
+        vm.open(tmp_path / "own")
+    assert vm.inspect(tmp_path / "own/data.yaml").splits == {"train": 2, "val": 1}
+    config = f"path: {tmp_path / 'extra'}\ntrain: images/train\nnc: 1"
+    write(tmp_path / "own", {"data.yaml": config})
+    assert [sample.key for sample in vm.open(tmp_path / "own/data.yaml")] == ["images/train/b.jpg"]
+    assert kinds(vm.open(tmp_path / "own")) == ["path-elsewhere"]
+
+
+def test_doubtful_pairings_are_named(tmp_path):
+    files = both("a") | {"a.png": picture(kind="PNG"), "a.png.txt": ROW * 2}
+    assert [len(each.instances) for each in vm.open(write(tmp_path / "a", files))] == [1, 2]
+    (tmp_path / "a/a.png.txt").unlink()
+    assert kinds(vm.open(tmp_path / "a")) == ["shared-label"]
+    write(tmp_path / "b", pair("a") | {"images/train/a.txt": ROW})
+    assert kinds(vm.open(tmp_path / "b")) == ["second-label"]
+    write(tmp_path / "c", pair("labels") | {"compose.yml": "a: 1\n---\nb: 2"})
+    for kind in ("images", "labels"):
+        (tmp_path / "c" / kind / "val").symlink_to("train")
+    data = vm.open(tmp_path / "c")
+    assert (data.classes, kinds(data)) == (["0"], ["split-overlap"])
 
 
 def test_backgrounds_and_orphans(tmp_path):

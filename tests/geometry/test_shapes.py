@@ -81,6 +81,7 @@ def test_box_formats(box_format, box):
         ({"boxes": [[1, 2, 3, 4]], "classes": [0.5]}, "whole"),
         ({"boxes": [[1, 2, 3, 4]], "classes": ["cat"]}, "classes must be"),
         ({"boxes": [[1, 2, 3, 4]], "box_format": "xyxz"}, "did you mean 'xyxy'"),
+        ({"keypoints": [[(1, 1)]]}, "needs boxes="),
         ({"masks": [np.ones((5, 5))]}, "its picture is"),
         ({"semantic": np.zeros((30, 20), int)}, "H x W"),
         ({"polygons": [[(0, 0), (1, 1)]]}, "three or more"),
@@ -91,6 +92,13 @@ def test_box_formats(box_format, box):
 def test_wrong_arrays_are_named(arguments, message):
     with pytest.raises(vm.VisionmillError, match=message):
         vm.Sample.from_arrays(**{"image": IMAGE} | arguments)
+
+
+def test_boxes_come_from_whichever_shape_a_row_has():
+    mask = np.pad(np.ones((4, 10)), ((8, 8), (10, 10)))
+    shapes = {"polygons": [[(1, 2), (9, 2), (5, 7)], None], "masks": [None, mask]}
+    boxes = vm.Sample.from_arrays(IMAGE, **shapes).instances.boxes
+    assert boxes.tolist() == [[1, 2, 9, 7], [10, 8, 20, 12]]
 
 
 def test_samples_do_not_change_and_leave_the_callers_arrays_alone():

@@ -211,6 +211,40 @@ def test_other_label_kinds_come_back_in_their_own_form(shared, folder, tmp_path)
     assert vm.augment(shared / folder, tmp_path).skipped == vm.inspect(tmp_path).skipped == 0
 
 
+@pytest.mark.parametrize("folder", ["Images", "JPEGImages", "images", "images/x/Images"])
+def test_labels_go_where_trainers_look(folder, tmp_path):
+    write(tmp_path / "in", {f"{folder}/a.jpg": picture(), f"{folder}/a.txt": ROW})
+    vm.augment(tmp_path / "in", tmp_path / "out", n=1)
+    due = "/labels/".join(f"/{folder}/a_1.txt".rsplit("/images/", 1))
+    assert rows(tmp_path / f"out{due}")
+
+
+def test_mixed_rows_are_named_and_the_task_makes_them_alike(shared, tmp_path):
+    source = shared / "formats/roboflow/sharks-tiny-yolov9"
+    assert "mixed-rows" in kinds(vm.augment(source, tmp_path, n=1, recipe="yolo"))
+    for task, long in (("detect", False), ("segment", True)):
+        assert "mixed-rows" not in kinds(
+            vm.augment(source, tmp_path, n=1, recipe="yolo", task=task)
+        )
+        assert {len(row) > 5 for file in tmp_path.rglob("*.txt") for row in rows(file)} == {long}
+    assert not vm.augment(source, tmp_path, n=2, recipe=vm.Recipe([ops.CopyPaste()])).skipped
+
+
+def test_copy_paste_on_boxes_alone_is_refused_before_any_work(tmp_path):
+    with pytest.raises(vm.RecipeError, match="for boxes use cut_mix"):
+        vm.augment(dataset(tmp_path / "in"), tmp_path / "out", recipe=vm.Recipe([ops.CopyPaste()]))
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_absent_keypoint_without_flags_is_negative(tmp_path):
+    files = pair("a", label="0 .5 .5 .8 .8 .2 .5 .85 .5") | {
+        "data.yaml": "nc: 1\nkpt_shape: [2, 2]"
+    }
+    recipe = vm.Recipe([ops.Crop(size=(32, 48))])
+    vm.augment(write(tmp_path / "in", files), tmp_path / "out", n=1, recipe=recipe)
+    assert rows(tmp_path / "out/labels/train/a_1.txt")[0][5:] == approx([0.4, 0.5, -0.001, -0.001])
+
+
 def test_parts_and_holes_are_written_as_one_ring_that_fills_the_same(tmp_path):
     from pycocotools import mask as coco
 
@@ -228,13 +262,11 @@ def test_parts_and_holes_are_written_as_one_ring_that_fills_the_same(tmp_path):
             points = (np.reshape(lines[0][1:], (-1, 2)) * (200, 150)).ravel().tolist()
             filled = coco.decode(coco.frPyObjects([points], 150, 200))[:, :, 0] > 0
             again = vm.Recipe([ops.Crop(size=(170, 150))])(sample)
-            if iou(filled, sample.image[:, :, 0] > 0) > 0.9:  # else the partner was `a` itself
-                assert iou(filled, sample.image[:, :, 0] > 0) > 0.99
-                assert (
-                    iou(drawn(again.instances.polygons[0], again.size), again.image[:, :, 0] > 0)
-                    > 0.99
-                )
-                rings += 1
+            assert iou(filled, sample.image[:, :, 0] > 0) > 0.99
+            assert (
+                iou(drawn(again.instances.polygons[0], again.size), again.image[:, :, 0] > 0) > 0.99
+            )
+            rings += 1
     assert rings >= 3
 
 

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -114,6 +115,48 @@ def test_a_source_that_breaks_keeps_its_outputs_until_it_is_mended(source, out):
         assert vm.augment(source, out, prune=True).skipped == 1 and contents(out) == before
     write(source, {"labels/train/p1.txt": ROW})
     assert vm.augment(source, out).unchanged == 4
+
+
+def test_kept_outputs_never_take_on_other_class_names(source, out):
+    swapped = {"data.yaml": "train: images/train\nval: images/val\nnames: [dog, cat]"}
+    write(source, swapped | {"labels/train/p1.txt": "oops"})
+    assert vm.augment(source, out).skipped == 1
+    assert contents(out) == fresh(source)
+    (source / "images/train/p2.jpg").unlink()
+    write(source, {"data.yaml": swapped["data.yaml"].replace("dog", "car")})
+    with pytest.raises(vm.UsageError, match="now have other names; use --prune"):
+        vm.augment(source, out)
+    assert "car" not in (out / "data.yaml").read_text()
+
+
+def test_a_picture_moved_to_validation_leaves_no_variant_in_training(source, out):
+    (source / "images/train/p1.jpg").rename(source / "images/val/p1.jpg")
+    (source / "labels/train/p1.txt").unlink()
+    write(source, {"labels/val/p1.txt": ROW * 2})
+    assert kinds(vm.augment(source, out)) == ["source-moved"] and contents(out) == fresh(source)
+
+
+def test_a_mistyped_split_is_not_pruned(source, out):
+    write(source, {"data.yaml": "train: images/train\nval: imgs/vall\nnames: [cat, dog]"})
+    assert vm.augment(source, out, prune=True).pruned == 0 and (out / "images/val/p3.jpg").exists()
+
+
+def test_lists_that_the_user_adds_stay(source, out):
+    write(out, {"test.txt": "mine", "val.txt": "mine"})
+    vm.augment(source, out)
+    write(source, {"data.yaml": "train: images\nval: images/val\nnames: [cat, dog]"})
+    with pytest.raises(vm.UsageError, match=r"val\.txt: visionmill did not write"):
+        vm.augment(source, out)
+    assert (out / "test.txt").read_text() == (out / "val.txt").read_text() == "mine"
+
+
+def test_training_pictures_never_stand_in_for_a_real_validation_split(source, out, tmp_path):
+    config, stop = (out / "data.yaml").read_text(), threading.Event()
+    stop.set()
+    assert vm.augment(source, out, seed=1, stop=stop).pending
+    assert (out / "data.yaml").read_text() == config
+    write(source, {"labels/val/p3.txt": "oops"})
+    assert "val.txt" not in fresh(source)
 
 
 def test_a_folder_that_becomes_validation_loses_its_variants(source, out):
@@ -258,7 +301,8 @@ def test_a_second_run_on_one_output_is_refused(source, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "place", ["in", "in/images", "in/images/train/more", "in/labels/train", ".", "link/x"]
+    "place",
+    ["in", "in/images", "in/images/train/more", "in/labels/train", "in/images/more", ".", "link/x"],
 )
 def test_an_output_in_the_sources_pictures_is_refused(source, tmp_path, place):
     (tmp_path / "link").symlink_to(source / "images/train")

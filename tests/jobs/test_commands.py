@@ -56,6 +56,12 @@ def test_a_wrong_call_is_one_message_and_status_2(source, tmp_path, arguments, m
     assert not (tmp_path / "out").exists()
 
 
+def test_no_sound_training_picture_is_status_2(tmp_path):
+    write(tmp_path / "in", pair("bad", label="x") | pair("good", "val"))
+    done = run("augment", tmp_path / "in", tmp_path / "out")
+    assert done.returncode == 2 and "nothing was augmented" in done.stderr
+
+
 def test_debug_shows_the_traceback():
     assert "Traceback" in run("inspect", "nowhere", "--debug").stderr
 

@@ -61,7 +61,7 @@ def test_it_works_or_refuses_at_once(kind, dtype, bands):
         assert np.array_equal(result.semantic, semantic)
         assert result.image.shape == image.shape
         assert result.image.flags.c_contiguous
-        if getattr(kind, "final", False):
+        if getattr(kind, "_final", False):
             assert np.isfinite(result.image).all()
         else:
             assert result.image.dtype == dtype

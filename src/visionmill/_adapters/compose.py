@@ -16,7 +16,7 @@ from visionmill._adapters.draws import Draws
 from visionmill._augment import cpu
 from visionmill._augment.layers import Layer, seen_by
 from visionmill._augment.op import Op, with_members
-from visionmill._augment.ops.mixing import MixingOp
+from visionmill._augment.ops.mixing import CopyPaste, MixingOp
 from visionmill._augment.recipe import Recipe
 from visionmill._augment.sources import Sources
 from visionmill._augment.steps import Track
@@ -57,6 +57,7 @@ class Compose:
         `mask` that is a map of classes.
     flip_idx: for each keypoint of an object, the one it becomes in a mirror.
     partners: where mixing ops find other samples, as dicts of the call's keywords.
+    strict: taken for the sake of existing calls; arguments are always checked.
 
     >>> from visionmill import ops
     >>> flip = Compose([ops.HorizontalFlip(p=1)], bbox_params={"format": "coco"})
@@ -76,8 +77,13 @@ class Compose:
         fill_mask: float | None = None,
         flip_idx: Sequence[int] | None = None,
         partners: PartnerCalls | None = None,
+        strict: bool = True,
     ) -> None:
         self.recipe = _as_recipe(transforms)
+        for op in with_members(self.recipe.ops):
+            if isinstance(op, CopyPaste) or op.per_view:
+                what = "per_view" if op.per_view else "copy_paste"
+                raise RecipeError(f"Compose cannot do {what}; call the Recipe on a vm.Sample")
         if not isinstance(p, (int, float)) or not 0 <= p <= 1:
             raise UsageError(f"p must be a number from 0 to 1, not {excerpt(p)}")
         if not isinstance(fill_mask, (int, float, np.integer, np.floating, type(None))):

@@ -9,7 +9,7 @@ import numpy as np
 
 from visionmill._augment.filters import apply_filters
 from visionmill._augment.layers import stencil
-from visionmill._augment.op import PixelOp
+from visionmill._augment.op import PixelOp, check_fit
 from visionmill._augment.painting import paint
 from visionmill._augment.sources import Sources
 from visionmill._augment.steps import Erase, Filter, Overlay, Step, Track, moves_of
@@ -48,6 +48,10 @@ def render(track: Track, sources: Sources, view: str) -> Array:
     return _finish(image, pixel_steps, padding)
 
 
+def pixel_ops_of(track: Track) -> set[type[PixelOp]]:
+    return {PixelOp._named(step.op) for step in track.all_steps() if isinstance(step, Filter)}
+
+
 def last_stage_start(steps: Sequence[Step]) -> int:
     """Where the last stretch begins that needs only one resample.
 
@@ -67,14 +71,14 @@ def last_stage_start(steps: Sequence[Step]) -> int:
 
 
 def _is_pointwise(step: Filter | Erase) -> bool:
-    return isinstance(step, Filter) and PixelOp.named(step.op).pointwise
+    return isinstance(step, Filter) and PixelOp._named(step.op).pointwise
 
 
 def _finish(image: Array, steps: list[Filter | Erase], padding: _Padding) -> Array:
     """Run the pixel steps. Padding keeps its fill, and shows it to every op that looks around."""
     run: list[Filter] = []
     for step in steps:
-        final = isinstance(step, Filter) and PixelOp.named(step.op).final
+        final = isinstance(step, Filter) and PixelOp._named(step.op)._final
         if isinstance(step, Erase):
             image, run = _erase(_writable(apply_filters(image, run)), step), []
             continue
@@ -131,6 +135,7 @@ def _lay_over(image: Array, track: Track, at: int, sources: Sources, view: str) 
     assert isinstance(overlay, Overlay)
     above = overlay.track.then(moves_of(track.steps[at:]))
     partner = sources.view(above, view).image
+    check_fit(pixel_ops_of(track), partner, above.key)
     if (partner.dtype, partner.shape[2]) != (image.dtype, image.shape[2]):
         raise RecipeError(f"'{track.key}' and '{above.key}' differ in type or bands; cannot mix")
     if overlay.weight is not None:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from visionmill._augment.layers import instances_of, layers_of
 from visionmill._augment.sources import Sources, view_named
 from visionmill._augment.steps import Erase, Filter, Overlay, Step, Track
 from visionmill._geometry.labels import KEEP_ALL
-from visionmill._model.instances import Instances, concatenate
-from visionmill._runtime.arrays import SIZE_LIMIT, within_size_limit
+from visionmill._model.instances import Instances
+from visionmill._runtime.arrays import SIZE_LIMIT, Array, within_size_limit
 from visionmill._runtime.errors import InputError, RecipeError
 from visionmill._runtime.randomness import KeyedRandom, derive_key
 
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 
 MAX_SOURCES = 256
 _PARTNER_TRIES = 100
+_TRIES_FOR_ANOTHER = 12
 
 
 @dataclass
@@ -32,6 +36,10 @@ class Occasion:
     source_count: int = 1
 
 
+class _Reached(Exception):
+    """Ends a draft that was only run to see how it stands before some op."""
+
+
 class Draft:
     def __init__(self, occasion: Occasion, key: bytes, partner: int | None = None) -> None:
         self._occasion = occasion
@@ -41,17 +49,19 @@ class Draft:
         self.sample = sources.sample if partner is None else sources.partner(partner)
         self.size = self._source_size = view_named(self.sample, occasion.view).size
         self._steps: list[Step] = []
-        self._earlier_ops: Sequence[Op] = ()
+        self._ops: Sequence[Op] = ()
+        self._earlier_ops: list[Op] = []
         self._per_view = False
+        self._stop_at: bytes | None = None
 
     @property
     def track(self) -> Track:
         return Track(self.sample.key, self._source_size, tuple(self._steps), self._partner)
 
     def run_recipe(self, ops: Sequence[Op]) -> Draft:
+        self._ops = ops
         seen: dict[str, int] = {}
-        for at, op in enumerate(ops):
-            self._earlier_ops = ops[:at]
+        for op in ops:
             # Keyed by name, not position, so that adding an op leaves the others' draws alone.
             seen[op.name] = seen.get(op.name, 0) + 1
             self.run(op, derive_key(self._key, op.name, seen[op.name]))
@@ -61,14 +71,18 @@ class Draft:
         return op.p > 0 and (op.until_epoch is None or self._occasion.epoch < op.until_epoch)
 
     def run(self, op: Op, key: bytes, *, toss: bool = True) -> None:
+        if key == self._stop_at:
+            raise _Reached
         if not self.is_active(op):
             return
         random = KeyedRandom(derive_key(key, self._occasion.view) if op.per_view else key)
+        count = len(self._earlier_ops)
         # Always drawn, so that a change of `p` leaves the op's other draws alone.
         if random.random() < op.p or not toss:
             outer, self._per_view = self._per_view, self._per_view or op.per_view
-            op.draw(self, random)
+            op._draw(self, random)
             self._per_view = outer
+        self._earlier_ops[count:] = [op]  # a finished group stands for its members
 
     def add(self, step: Step) -> None:
         if not isinstance(step, (Filter, Erase, Overlay)):
@@ -78,17 +92,20 @@ class Draft:
         self._steps.append(step)
 
     def instances(self) -> Instances:
-        """The objects as they stand now: of every view that shares this draw."""
-        sources, own = self._occasion.sources, self._occasion.view
-        names = [own] if self._per_view else self.sample.views
-        layers = layers_of(self.track)
-        return concatenate(
-            [
-                instances_of(layers, sources, name, KEEP_ALL)
-                for name in names
-                if self.sample.views[name].size == self._source_size
-            ]
-        )
+        """This view's objects as they stand now."""
+        occasion = self._occasion
+        return instances_of(layers_of(self.track), occasion.sources, occasion.view, KEEP_ALL)
+
+    def boxes_of_all_views(self, random: KeyedRandom) -> Array:
+        """The boxes, in this frame's pixels, of every view that shares the op's draw."""
+        found = [self.instances().boxes]
+        for name in () if self._per_view else self.sample.views.keys() - {self._occasion.view}:
+            other = Draft(replace(self._occasion, view=name), self._key, self._partner)
+            other._stop_at = random.key
+            with contextlib.suppress(_Reached):
+                other.run_recipe(self._ops)
+            found.append(other.instances().boxes * np.tile(np.divide(self.size, other.size), 2))
+        return np.concatenate(found)
 
     def draw_partner(self, random: KeyedRandom) -> Draft:
         """Another sample, taken through the earlier ops of the recipe with draws of its own."""
@@ -97,13 +114,16 @@ class Draft:
         if occasion.source_count > MAX_SOURCES:
             raise RecipeError(f"the recipe mixes more than {MAX_SOURCES} samples into one")
         count = len(occasion.sources.partners)
-        for tries_left in reversed(range(_PARTNER_TRIES)):
+        for tries in range(1, _PARTNER_TRIES + 1):
             key = derive_key(random.key, random.new_seed())
             try:
                 partner = Draft(occasion, key, int(random.random() * count))
-                break
             except InputError:  # a broken sample is reported in its own turn
-                if not tries_left:
+                if tries == _PARTNER_TRIES:
                     raise
+                continue
+            # Blended with itself, a sample would get each label twice.
+            if partner.sample.key != self.sample.key or tries >= _TRIES_FOR_ANOTHER:
+                break
         partner._per_view = self._per_view
-        return partner.run_recipe(self._earlier_ops)
+        return partner.run_recipe(tuple(self._earlier_ops))

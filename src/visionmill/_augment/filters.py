@@ -42,7 +42,7 @@ def fold_matrices(steps: Sequence[Filter]) -> tuple[Array | None, int]:
     """
     folded, count = None, 0
     for step in steps:
-        matrix = PixelOp.named(step.op).colour_matrix(step.values)
+        matrix = PixelOp._named(step.op)._colour_matrix(step.values)
         if matrix is None:
             break
         folded = matrix if folded is None else matrix @ np.vstack([folded, (0, 0, 0, 1)])
@@ -74,16 +74,20 @@ def look_up(image: Array, table: Array) -> Array:
 
 
 def _tabular_count(steps: Sequence[Filter]) -> int:
-    return next((at for at, s in enumerate(steps) if not PixelOp.named(s.op).tabular), len(steps))
+    return next((at for at, s in enumerate(steps) if not PixelOp._named(s.op)._tabular), len(steps))
 
 
 def _apply(image: Array, step: Filter) -> Array:
-    op = PixelOp.named(step.op)
+    op = PixelOp._named(step.op)
     result = op.apply(image, **step.values)
     is_array = isinstance(result, np.ndarray)
     if is_array and result.ndim == 2:
         result = result[:, :, None]
-    if not is_array or result.shape != image.shape or not (op.final or result.dtype == image.dtype):
+    if (
+        not is_array
+        or result.shape != image.shape
+        or not (op._final or result.dtype == image.dtype)
+    ):
         got = f"{result.dtype} of shape {result.shape}" if is_array else type(result).__name__
         raise RecipeError(f"{op.name} must return {image.dtype} of shape {image.shape}, not {got}")
     return np.ascontiguousarray(result)

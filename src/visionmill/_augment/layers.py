@@ -12,12 +12,15 @@ from visionmill._augment.sources import Sources
 from visionmill._augment.steps import Erase, Filter, Overlay, Region, Track
 from visionmill._geometry import rings
 from visionmill._geometry.chain import Chain
-from visionmill._geometry.labels import Covers, LabelRules, move_instances
+from visionmill._geometry.labels import Covers, LabelRules, move_instances, stay_as_they_are
 from visionmill._geometry.moves import Move
 from visionmill._geometry.resample import resample_map
 from visionmill._model.instances import Instances, concatenate
 from visionmill._model.sample import Sample
 from visionmill._runtime.arrays import Array, Size
+
+# Blends of blends can leave a picture too faint for its objects to be seen.
+_FAINTEST_LABELLED = 0.05
 
 
 class Cover(NamedTuple):
@@ -50,7 +53,7 @@ class Layer:
 
     @property
     def support(self) -> Array:
-        """`K x 2`: the outline of the part of the source that reaches the output."""
+        """`K x 2`: the outline of the part of the source that lands in the frame."""
         return np.array(self._chain.support).reshape(-1, 2)
 
     def __repr__(self) -> str:
@@ -88,7 +91,9 @@ def instances_of(
     tables = []
     for number, layer in enumerate(layers):
         table, chain = sources.view(layer._track, view).instances, layer._chain
-        if chain.moves or layer._covers:
+        if layer.weight < _FAINTEST_LABELLED:
+            table = table[:0]
+        elif chain.moves or layer._covers or not stay_as_they_are(table, chain.size, rules):
             table = move_instances(table, chain, rules, covers_of(layer))
         if number and (ids := table.track_ids) is not None:
             first = sum(_track_id_count(sources.sample_of(each._track)) for each in layers[:number])
@@ -107,6 +112,8 @@ def map_of(
         return None
     # A type too narrow for the ignore value is widened, never wrapped.
     dtype = np.result_type(*present, np.min_scalar_type(fill)) if fill else np.result_type(*present)
+    if dtype.kind == "f" and name == "semantic":  # NumPy's answer for uint64 with a sign
+        dtype = np.dtype(np.int64)
     result = np.full(layers[0]._chain.size[::-1], fill, dtype)
     for layer, values in zip(layers, maps, strict=True):
         if values is None or not layer._leads:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, ClassVar, Self
@@ -48,14 +49,14 @@ class Op(Parameters):
             raise RecipeError(f"an op named '{cls.name}' already exists; rename {cls.__name__}")
         REGISTRY[cls.name] = cls
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         raise RecipeError(f"{type(self).__name__} must be a PixelOp or a GeometricOp")
 
-    def members(self) -> Iterable[Op]:
+    def _members(self) -> Iterable[Op]:
         """The ops that this one may run."""
         return ()
 
-    def misfit(self, image: Array) -> str | None:
+    def _misfit(self, image: Array) -> str | None:
         """Why these parameters do not suit the picture's bands or type, if they do not.
 
         A recipe asks on every call, whether or not the op will act.
@@ -68,6 +69,10 @@ class Op(Parameters):
     def __repr__(self) -> str:
         stated = ", ".join(f"{name}={value!r}" for name, value in self._stated().items())
         return f"{type(self).__name__}({stated})"
+
+    @classmethod
+    def _is_built_in(cls) -> bool:
+        return cls.__module__.startswith("visionmill.")
 
     def _stated(self) -> dict[str, Any]:
         """Its own parameters, then those that every op has where they say something."""
@@ -90,11 +95,17 @@ class GeometricOp(Op, abstract=True):
         """A 2 x 3 or 3 x 3 matrix from a frame of `size` (width, height), and the new size."""
         raise RecipeError(f"{type(self).__name__} must define warp(self, size, random)")
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
-        matrix, (width, height) = self.warp(draft.size, random)
-        if len(matrix) != 9:
-            values = np.ravel(matrix).astype(float).tolist()
-            matrix = tuple(values) if len(values) != 6 else matrices.affine(*values)
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
+        drawn = self.warp(draft.size, random)
+        try:
+            matrix, (width, height) = drawn
+            if len(matrix) != 9:
+                values = np.ravel(matrix).astype(float).tolist()
+                matrix = (
+                    matrices.affine(*values) if len(values) == 6 else _in_front(values, draft.size)
+                )
+        except (TypeError, ValueError):
+            raise RecipeError(f"{self.name}: warp must return (matrix, (width, height))") from None
         sound = len(matrix) == 9 and 1e-12 < abs(matrices.determinant(matrix)) < 1e12
         if not sound or min(width, height) < 1:
             raise RecipeError(f"{self.name} drew a warp that cannot be undone, or an empty frame")
@@ -117,11 +128,11 @@ class PixelOp(Op, abstract=True):
     # Each pixel depends on itself alone, wherever it is: geometry fuses across such an op.
     pointwise: ClassVar[bool] = False
     # Each value depends on itself alone: on uint8, such ops fold into one table.
-    tabular: ClassVar[bool] = False
+    _tabular: ClassVar[bool] = False
     # It leaves the picture's type or range, so it must come last, and it covers the padding.
-    final: ClassVar[bool] = False
+    _final: ClassVar[bool] = False
 
-    def misfit(self, image: Array) -> str | None:
+    def _misfit(self, image: Array) -> str | None:
         return None  # a `fill` of its own is whatever its `apply` makes of it
 
     def pick(self, random: KeyedRandom) -> dict[str, Any]:
@@ -146,19 +157,32 @@ class PixelOp(Op, abstract=True):
         ]
 
     @classmethod
-    def colour_matrix(cls, values: dict[str, Any]) -> Array | None:
+    def _colour_matrix(cls, values: dict[str, Any]) -> Array | None:
         """The op as a 3 x 4 matrix on (R, G, B, white), if it is one."""
         return None
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
-        draft.add(Filter(self.name, self.pick(random)))
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
+        values = self.pick(random)
+        if not self._is_built_in():
+            # `apply` must see what it will see when a saved plan is replayed: lists, not tuples.
+            try:
+                values = json.loads(json.dumps(values, allow_nan=False))
+            except (TypeError, ValueError) as error:
+                raise RecipeError(f"{self.name}: pick must return JSON values: {error}") from None
+        draft.add(Filter(self.name, values))
 
     @classmethod
-    def named(cls, name: str) -> type[Self]:
+    def _named(cls, name: str) -> type[Self]:
         op = REGISTRY.get(name)
         if op is None or not issubclass(op, cls) or not hasattr(op, "apply"):
             raise RecipeError(f"there is no pixel op '{name}' with an apply(); is it imported?")
         return op
+
+
+def _in_front(values: list[float], size: Size) -> tuple[float, ...]:
+    """A homography means the same at any scale; ours have w = 1 in the middle of the frame."""
+    *_, g, h, i = values
+    return tuple(value / (g * size[0] / 2 + h * size[1] / 2 + i or 1) for value in values)
 
 
 def check_fit(ops: Iterable[type[PixelOp]], image: Array, key: str) -> None:
@@ -184,7 +208,7 @@ def check_fit(ops: Iterable[type[PixelOp]], image: Array, key: str) -> None:
 def check_parameters(ops: Iterable[Op], image: Array, key: str) -> None:
     """Refuse a picture that one of these ops would take, but not as it is set."""
     for op in ops:
-        if fault := op.misfit(image):
+        if fault := op._misfit(image):
             bands = f"{image.shape[2]} band{'s' * (image.shape[2] > 1)}"
             raise RecipeError(f"'{key}' is {image.dtype} with {bands}, but {op.name} {fault}")
 
@@ -192,4 +216,4 @@ def check_parameters(ops: Iterable[Op], image: Array, key: str) -> None:
 def with_members(ops: Iterable[Op]) -> Iterator[Op]:
     for op in ops:
         yield op
-        yield from with_members(op.members())
+        yield from with_members(op._members())

@@ -10,20 +10,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pydantic
 from numpy.typing import ArrayLike
 
 from visionmill._augment import cpu, ops  # noqa: F401 - a loaded plan needs the ops registered
-from visionmill._augment.layers import Layer, instances_of, layers_of, map_of
+from visionmill._augment.layers import Layer, covers_of, instances_of, layers_of, map_of, seen_by
 from visionmill._augment.op import PixelOp, check_fit
 from visionmill._augment.sources import Partners, Sources
 from visionmill._augment.steps import Erase, Filter, Overlay, Track
 from visionmill._geometry.chain import Inverse, move_points
-from visionmill._geometry.labels import LabelRules, move_instances
+from visionmill._geometry.labels import Covers, LabelRules, move_instances
 from visionmill._geometry.matrices import determinant
 from visionmill._geometry.moves import ElasticWarp, Warp
 from visionmill._geometry.resample import resample, resample_map
-from visionmill._geometry.rings import rasterise
 from visionmill._model.instances import Instances
 from visionmill._model.sample import Sample, View
 from visionmill._runtime.arrays import SIZE_LIMIT, Array, Size, within_size_limit
@@ -46,8 +46,7 @@ class Plan:
         """The sample as this plan makes it: the same bytes every time."""
         sources = Sources(sample, partners)
         for name, track in self._tracks.items():
-            used = {PixelOp.named(step.op) for step in track.all_steps() if isinstance(step, Filter)}
-            check_fit(used, sources.view(track, name).image, sample.key)
+            check_fit(cpu.pixel_ops_of(track), sources.view(track, name).image, sample.key)
         return self._apply(sources)
 
     def size(self, view: str | None = None) -> Size:
@@ -69,31 +68,45 @@ class Plan:
     def invert(self, found: Instances, view: str | None = None) -> Instances:
         """Objects found in the output, in the sample's own coordinates.
 
-        They are clipped to where the sample is; one that lies wholly on padding is dropped.
+        They are clipped to where the sample shows; one that lies wholly on padding, or on
+        something pasted in, is dropped.
         """
+        if not isinstance(found, Instances):
+            raise UsageError("invert takes vm.Instances(boxes=..., classes=...)")
+        own = self.layers(view)[0]
+        chain = own._chain
+        found._check_masks(chain.size)
+        pasted = [[*map(chain.push, shape)] for shape in covers_of(own).pasted_over]
         rules = LabelRules(self._rules.box_rule, min_visible=0.0)
-        return move_instances(found, Inverse(self._track(view).chain), rules)
+        return move_instances(found, Inverse(chain), rules, Covers(pasted_over=pasted))
 
-    def invert_map(self, values: Array, view: str | None = None, *, fill: float = 255) -> Array:
-        """A predicted `H x W` class map (by nearest neighbour) or `H x W x C` float32 scores
-        (interpolated), on the sample's pixels. What the output did not show gets `fill`.
+    def invert_map(
+        self, values: Array, view: str | None = None, *, fill: float | None = None
+    ) -> Array:
+        """A predicted `H x W` map (by nearest neighbour) or `H x W x C` scores (interpolated, as
+        float32), on the sample's pixels.
+
+        What the output did not show gets `fill`: by default the recipe's `ignore_value` in a map
+        of whole numbers, and otherwise 0.
         """
-        chain = self._track(view).chain
-        if values.shape[1::-1] != chain.size:
-            raise UsageError(f"the map is {values.shape[1::-1]}, but the output is {chain.size}")
-        inverse = Inverse(chain)
-        if values.ndim == 2:
-            return resample_map(values, inverse, fill)
-        moved = resample(values.astype("float32", order="C"), inverse)
-        moved[rasterise([inverse.footprint], inverse.size, outside=True) > 0] = fill
+        own, values = self.layers(view)[0], np.asarray(values)
+        inverse, size = Inverse(own._chain), own._chain.size
+        if values.ndim not in (2, 3) or values.shape[1::-1] != size:
+            raise UsageError(f"the map's shape is {values.shape}, but the output is {size}")
+        holds_classes = values.ndim == 2 and values.dtype.kind in "iu"
+        if fill is None:
+            fill = self._rules.ignore_value if holds_classes else 0
+        if values.ndim == 3:
+            moved = resample(values.astype(np.float32, order="C"), inverse)
+        else:
+            wide = np.result_type(values, np.min_scalar_type(fill)) if fill else values.dtype
+            moved = resample_map(values.astype(wide), inverse, fill)
+        moved[resample_map(seen_by(own).view(np.uint8), inverse, 0) == 0] = fill
         return moved
 
     def to_json(self) -> str:
         stored = _Stored(PLAN_VERSION, self._rules, dict(self._tracks))
-        try:
-            return json.dumps(dataclasses.asdict(stored), allow_nan=False)
-        except (TypeError, ValueError) as error:
-            raise RecipeError(f"an op's pick() must return JSON values: {error}") from error
+        return json.dumps(dataclasses.asdict(stored))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Plan:
@@ -160,7 +173,7 @@ def _check_stored(track: Track) -> None:
     for step in track.all_steps():
         if isinstance(step, Filter):
             try:
-                inspect.signature(PixelOp.named(step.op).apply).bind(None, **step.values)
+                inspect.signature(PixelOp._named(step.op).apply).bind(None, **step.values)
             except TypeError as error:
                 raise RecipeError(f"the plan's values do not fit {step.op}: {error}") from None
         if isinstance(step, (Filter, Erase, Overlay)):

@@ -35,7 +35,9 @@ class Sources:
 
     def partner(self, index: int) -> Sample:
         if index not in self._loaded:
-            self._loaded[index] = self.partners[index]
+            partner = self._loaded[index] = self.partners[index]
+            if not isinstance(partner, Sample):
+                raise RecipeError("partners must be samples; wrap arrays with Sample.from_arrays")
         return self._loaded[index]
 
     def sample_of(self, track: Track) -> Sample:

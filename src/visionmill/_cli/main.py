@@ -101,7 +101,8 @@ def augment(
     if result.pending:
         report.say("Stopped early; run the same command to go on.")
         return process.INTERRUPTED
-    return status if result.processed + result.unchanged else 2
+    in_vain = any(problem.kind == "nothing-done" for problem in result.problems)
+    return status if result.processed + result.unchanged and not in_vain else 2
 
 
 @app.command()

@@ -82,9 +82,10 @@ class EncodedPicture:
     def _decode_stored(self) -> Array:
         if self.file_type == "tiff":
             return tiff.decode(self.content)
-        if self.file_type == "jpeg" and self._colour != "CMYK":
+        if self.file_type == "jpeg":
+            # CMYK is only checked for damage here; Pillow knows how each writer stores its inks.
             pixels = jpeg.decode(self.content)
-            if pixels is not None:
+            if pixels is not None and self._colour != "CMYK":
                 return pixels[:, :, 0] if self._mode == "stored" and self.is_grey else pixels
         picture = self._open()
         picture.load()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, get_args
 
@@ -60,7 +60,7 @@ class Written(NamedTuple):
 class Writer(Protocol):
     """Writes each sample's files from any worker, then the files of the whole dataset."""
 
-    dataset_files: tuple[str, ...]
+    dataset_files: tuple[str, ...]  # the first is always written
 
     def patterns(self, key: str) -> tuple[NamePattern, ...]:
         """A sample's files in the order to write them: labels before the picture they describe."""
@@ -68,8 +68,8 @@ class Writer(Protocol):
     def encode(self, instances: Instances, size: Size, picture: bytes) -> tuple[bytes, ...]:
         """The content for each pattern."""
 
-    def finalise(self, written: Iterable[Written]) -> Mapping[str, bytes]:
-        """Those of `dataset_files` that this dataset needs."""
+    def finalise(self, written: Iterable[Written], splits: Collection[str]) -> Mapping[str, bytes]:
+        """Those of `dataset_files` that this dataset needs. `splits` are those of the source."""
 
     def made(self, storage: Storage) -> bool:
         """Whether the dataset files found there are this writer's own."""
@@ -83,6 +83,7 @@ class Reader(Protocol):
     class_names: list[str] | None  # None if the dataset does not name its classes
     folders: list[str]  # where pictures and labels are looked for
     doubt: str | None  # why it would be wrong to take unlabelled pictures as background
+    has_shapes: bool  # whether any object seems to have more than a box or keypoints
     settings: Any  # what decides how the same files are read
 
     def read(self, entry: Entry) -> list[bytes]:

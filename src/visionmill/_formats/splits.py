@@ -21,7 +21,11 @@ def split_of_name(name: str) -> str | None:
 
 
 def split_of_folder(folder: str) -> str | None:
-    """A folder named just for a split outranks one, such as `test_site`, that only mentions it."""
-    parts = folder.split("/")
+    """The innermost folder named just for a split; else one, such as `test_site`, that says so."""
+    parts = folder.split("/")[::-1]
     plain = (_SPELLINGS.get(part.lower().rstrip("0123456789_- ")) for part in parts)
     return next(filter(None, plain), None) or next(filter(None, map(split_of_name, parts)), None)
+
+
+def with_usual_splits(path: str) -> str:
+    return "/".join(_SPELLINGS.get(part.lower(), part) for part in path.split("/"))

@@ -89,6 +89,10 @@ class Chain:
         """The part of the source that lands inside a ring of the output."""
         return self._trace(ring)[0]
 
+    def push(self, ring: Ring) -> Ring:
+        """A ring of the source, in the output's coordinates."""
+        return _push(ring, self.moves)
+
     @lazy
     def _fused(self) -> Sequence[Move]:
         return self.moves if self.matrix is None else [Warp(self.matrix, self.size)]

@@ -15,7 +15,7 @@ from visionmill._geometry.chain import Mapping, move_points
 from visionmill._geometry.matrices import keeps_axes
 from visionmill._geometry.rings import Ring
 from visionmill._model.instances import Instances
-from visionmill._runtime.arrays import Array
+from visionmill._runtime.arrays import Array, Size
 from visionmill._runtime.errors import VisionmillWarning
 
 if TYPE_CHECKING:
@@ -81,6 +81,17 @@ def move_instances(
     kept = large_enough & (share >= max(rules.min_visible - 1e-6, 1e-6))
     moved = instances._with(boxes=boxes, **columns)
     return moved if kept.all() else moved[kept]
+
+
+def stay_as_they_are(instances: Instances, size: Size, rules: LabelRules) -> bool:
+    """A quick look at whether the rules leave objects alone when nothing moves."""
+    if instances._columns().keys() & {"polygons", "masks", "oriented_boxes", "keypoints"}:
+        return False
+    least, (width, height) = max(rules.min_size, _NOTHING), size
+    return all(
+        0 <= left <= right - least <= width - least and 0 <= top <= bottom - least <= height - least
+        for left, top, right, bottom in instances.boxes.tolist()
+    )
 
 
 def move_keypoints(

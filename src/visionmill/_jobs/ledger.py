@@ -21,6 +21,7 @@ from visionmill._runtime.storage import STATE_FOLDER, Storage
 LEDGER_VERSION = 1
 _FOLDER = f"{STATE_FOLDER}/ledger"
 _MOST_SEGMENTS = 16
+_DATASET = ""  # the key of the record of dataset files
 
 
 class Record(NamedTuple):
@@ -39,6 +40,8 @@ class Record(NamedTuple):
     partners: Sequence[tuple[str, str]] = ()  # key and content of every other source used
     outputs: str = ""  # a digest per tag, joined by spaces
     warnings: Sequence[Sequence[Any]] = ()
+    picture: str = ""  # a digest of the picture alone, to know it again in another folder
+    meaning: str = ""  # a digest of the names of classes 0 to class_count - 1
 
     @property
     def tags(self) -> Sequence[str]:
@@ -54,12 +57,12 @@ class Ledger:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self.records: dict[str, Record] = {}
+        self.dataset_files: set[str] = set()  # such as data.yaml: ours, but of no one source
         self.problems: list[Problem] = []
         names = storage.names(_FOLDER)
         self._segments = sorted(name for name in names if re.fullmatch(r"\d{10}\.json", name))
         for name in self._segments:
             self._take(self._read(f"{_FOLDER}/{name}"))
-        self.is_new = not self._segments
         if self.problems:
             # The lost segment may have marked any source as unfinished.
             self._take([record._replace(settings="") for record in self.records.values()])
@@ -70,20 +73,26 @@ class Ledger:
             self._write(records)
             self._take(records)
 
+    def own_dataset_files(self, names: set[str]) -> None:
+        if names != self.dataset_files:
+            self.append([_dataset_record(names)])
+
     def tidy(self) -> None:
         if len(self._segments) > _MOST_SEGMENTS:
             self._compact()
 
     def _take(self, records: Iterable[Record]) -> None:
         for record in records:
-            if record.patterns:
+            if record.key == _DATASET:
+                self.dataset_files = set(record.files())
+            elif record.patterns:
                 self.records[record.key] = record
             else:
                 self.records.pop(record.key, None)
 
     def _compact(self) -> None:
         older = list(self._segments)
-        self._write(list(self.records.values()))
+        self._write([*self.records.values(), _dataset_record(self.dataset_files)])
         # Oldest first, so that a kill cannot bring a forgotten record back.
         for name in older:
             self._storage.delete(f"{_FOLDER}/{name}")
@@ -96,7 +105,6 @@ class Ledger:
         name = f"{int(self._segments[-1][:10]) + 1 if self._segments else 0:010}.json"
         self._storage.put(f"{_FOLDER}/{name}", head + b"\n" + body)
         self._segments.append(name)
-        self.is_new = False
 
     def _read(self, key: str) -> list[Record]:
         head_line, _, body = self._storage.read(key).partition(b"\n")
@@ -113,6 +121,10 @@ class Ledger:
         cause = "this part of the ledger is damaged, so every source is made again"
         self.problems.append(warning("damaged-ledger", file, cause))
         return []
+
+
+def _dataset_record(names: set[str]) -> Record:
+    return Record(_DATASET, [(name, "") for name in sorted(names)])
 
 
 @functools.lru_cache(maxsize=64)

@@ -11,11 +11,11 @@ from visionmill._augment.recipe import Recipe, resolve
 from visionmill._codecs.pictures import encode_picture, file_type_of_name
 from visionmill._formats.base import TRAIN, LabelFrame, ReadOptions, Task
 from visionmill._formats.dataset import open_reader, require_samples
-from visionmill._jobs.augment.making import Partners
+from visionmill._jobs.augment.making import NotedPartners
 from visionmill._jobs.placement import real_path
 from visionmill._model.drawing import write_text
 from visionmill._runtime.arrays import Array
-from visionmill._runtime.errors import InputError, Problem, UsageError, whole_number
+from visionmill._runtime.errors import InputError, Problem, RecipeError, UsageError, whole_number
 from visionmill._runtime.storage import is_within, open_storage, write_file
 
 _TILE = 384
@@ -66,14 +66,14 @@ def preview(
     for entry in (entry for start in range(stride) for entry in entries[start::stride]):
         try:
             sample, _, warnings = reader.parse(entry, reader.read(entry))
-            partners = Partners(reader, entries)
+            partners = NotedPartners(reader, entries)
             variants = [
                 chosen_recipe(sample, seed=seed, variant=number, partners=partners)
                 for number in range(1, n + 1)
             ]
             names = reader.class_names or ()
             tiles = [each.draw(names, longest_side=_TILE) for each in (sample, *variants)]
-        except InputError as error:
+        except (InputError, RecipeError) as error:
             problems.append(error.problem)
             continue
         problems += warnings

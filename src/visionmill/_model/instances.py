@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from visionmill._model.shapes import Mask, Polygon
-from visionmill._runtime.arrays import Array, read_only
+from visionmill._runtime.arrays import Array, Size, all_read_only, read_only
 from visionmill._runtime.errors import InputError
 
 # Column: type, a row's shape (None is any length), and what stands for "this row has none".
@@ -80,6 +80,9 @@ class Instances:
         attributes = {name: read_only(values[index]) for name, values in self.attributes.items()}
         return self._with(**chosen, attributes=attributes)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(all_read_only(state))
+
     def __repr__(self) -> str:
         return f"Instances({len(self)} with {', '.join([*self._columns(), *self.attributes])})"
 
@@ -103,6 +106,11 @@ class Instances:
         if len(np.unique(table)) != table.size or ((table < 0) | (table >= count)).any():
             raise InputError("keypoint_pairs must name existing keypoints, each at most once")
         return tuple((left, right) for left, right in table.tolist())
+
+    def _check_masks(self, size: Size) -> None:
+        for mask in self.masks or ():
+            if mask is not None and mask.size != size:
+                raise InputError(f"a mask is {mask.size} but its picture is {size}; resize it")
 
     def _check_rows(self) -> None:
         for name, values in (*self._columns().items(), *self.attributes.items()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -18,6 +19,7 @@ from visionmill._runtime.arrays import (
     SIZE_LIMIT,
     Array,
     Size,
+    all_read_only,
     read_only,
     within_size_limit,
 )
@@ -53,13 +55,13 @@ class View:
     def __post_init__(self) -> None:
         if not hasattr(self.pixels, "decode") or isinstance(self.pixels, bytes):
             object.__setattr__(self, "pixels", _checked_image(self.pixels))
+        if not isinstance(self.instances, Instances):
+            raise InputError("a view's objects must be a vm.Instances")
         if self.semantic is not None:
             object.__setattr__(self, "semantic", self._checked_map("semantic", "iu"))
         if self.depth is not None:
             object.__setattr__(self, "depth", self._checked_map("depth", "iuf"))
-        for mask in self.instances.masks or ():
-            if mask is not None and mask.size != self.size:
-                raise InputError(f"a mask is {mask.size} but its picture is {self.size}")
+        self.instances._check_masks(self.size)
 
     @property
     def size(self) -> Size:
@@ -74,6 +76,9 @@ class View:
         pixels = self.pixels
         return pixels if isinstance(pixels, np.ndarray) else read_only(pixels.decode())
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(all_read_only(state))
+
     def __repr__(self) -> str:
         return f"View({self.size[0]} x {self.size[1]}, {self.instances})"
 
@@ -84,8 +89,7 @@ class View:
         """For our own results, which are right by construction."""
         view = object.__new__(cls)
         arrays = {"pixels": pixels, "semantic": semantic, "depth": depth}
-        frozen = {name: None if a is None else read_only(a) for name, a in arrays.items()}
-        view.__dict__.update(frozen, instances=instances)
+        view.__dict__.update(all_read_only(arrays), instances=instances)
         return view
 
     def _checked_map(self, name: str, kinds: str) -> Array:
@@ -239,10 +243,13 @@ def _with_visibility(keypoints: Any) -> Any:
 
 
 def _boxes_of_shapes(columns: dict[str, Any]) -> Array:
-    for name in ("polygons", "masks"):
-        if columns[name] is not None and None not in columns[name]:
-            return np.array([shape.box for shape in columns[name]]).reshape(-1, 4)
+    """Each row's box from its polygon, else its mask, else its oriented box."""
+    kinds = [columns["polygons"] or (), columns["masks"] or ()]
     if columns["oriented_boxes"] is not None:
         corners = column("oriented_boxes", columns["oriented_boxes"], np.float32, (4, 2))
-        return np.concatenate([corners.min(axis=1), corners.max(axis=1)], axis=1)
-    return np.zeros((0, 4))
+        kinds.append([Polygon(each) if np.isfinite(each).all() else None for each in corners])
+    shapes = [next(filter(None, row), None) for row in itertools.zip_longest(*kinds)]
+    points = columns["keypoints"]
+    if None in shapes or (not shapes and points is not None and len(points)):
+        raise InputError("an object without a polygon, mask or oriented box needs boxes=")
+    return np.array([shape.box for shape in shapes if shape]).reshape(-1, 4)

@@ -47,6 +47,11 @@ def read_only(array: Array) -> Array:
     return view
 
 
+def all_read_only(values: dict[str, Any]) -> dict[str, Any]:
+    """Pickling and copying make arrays writable again, and backends work in place on those."""
+    return {name: read_only(v) if isinstance(v, np.ndarray) else v for name, v in values.items()}
+
+
 def by_bands(function: Callable[[Array], Array], image: Array) -> Array:
     """Run an OpenCV function, which takes 1, 3 or 4 bands, on `H x W x C` with any C."""
     bands = image.shape[2]

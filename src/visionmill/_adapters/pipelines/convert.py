@@ -144,7 +144,7 @@ class _Pipeline:
             if saved.name not in CONVERTERS:
                 raise LeftOut(_HINTS.get(saved.name, "there is no op for it"))
             op = _with_chance(CONVERTERS[saved.name](saved), p)
-            is_final = isinstance(op, PixelOp) and op.final
+            is_final = isinstance(op, PixelOp) and op._final
             if is_final and within != "top":
                 raise LeftOut("normalize must be the recipe's last op, so it cannot be in a group")
         except (LeftOut, ParameterError) as reason:

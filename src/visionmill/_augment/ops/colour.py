@@ -33,7 +33,7 @@ class MatrixOp(PixelOp, abstract=True):
 
     @classmethod
     def apply(cls, image: Array, **values: Any) -> Array:
-        matrix = cls.colour_matrix(values)
+        matrix = cls._colour_matrix(values)
         assert matrix is not None
         return transform_colours(image, matrix)
 
@@ -52,7 +52,7 @@ class ColorTwist(MatrixOp):
     value: SignedShares = (-0.08, 0.08)
 
     @classmethod
-    def colour_matrix(cls, values: dict[str, Any]) -> Array:
+    def _colour_matrix(cls, values: dict[str, Any]) -> Array:
         gain = (1 + values["value"]) * (1 + values["contrast"])
         chroma, angle = gain * (1 + values["saturation"]), math.radians(values["hue"])
         cos, sin = chroma * math.cos(angle), chroma * math.sin(angle)
@@ -67,7 +67,7 @@ class Saturation(MatrixOp):
     factor: Factors = (0.8, 1.2)
 
     @classmethod
-    def colour_matrix(cls, values: dict[str, Any]) -> Array:
+    def _colour_matrix(cls, values: dict[str, Any]) -> Array:
         factor = values["factor"]
         return np.asarray(np.eye(3, 4) * factor + np.append(LUMA, 0) * (1 - factor))
 
@@ -80,7 +80,7 @@ class RGBShift(MatrixOp):
     blue: SignedShares = (-0.08, 0.08)
 
     @classmethod
-    def colour_matrix(cls, values: dict[str, Any]) -> Array:
+    def _colour_matrix(cls, values: dict[str, Any]) -> Array:
         return np.column_stack([np.eye(3), [values["red"], values["green"], values["blue"]]])
 
 
@@ -88,7 +88,7 @@ class Grayscale(MatrixOp):
     """Give all three bands the pixel's luma."""
 
     @classmethod
-    def colour_matrix(cls, values: dict[str, Any]) -> Array:
+    def _colour_matrix(cls, values: dict[str, Any]) -> Array:
         return np.tile(np.append(LUMA, 0), (3, 1))
 
     @classmethod
@@ -163,13 +163,13 @@ class ColorJitter(Op):
     saturation: Factors = (0.8, 1.2)
     hue: Hue = (-18, 18)
 
-    def members(self) -> Sequence[Op]:
+    def _members(self) -> Sequence[Op]:
         return _jitter_parts(self.brightness, self.contrast, self.saturation, self.hue)
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
-        parts = self.members()
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
+        parts = self._members()
         for part in random.sample(parts, len(parts)):
-            part.draw(draft, random)
+            part._draw(draft, random)
 
 
 @functools.lru_cache

@@ -31,21 +31,21 @@ _TOP_MAGNITUDE = 30
 class NoOp(Op):
     """Nothing: the choice in `one_of` that leaves the picture as it is."""
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         pass
 
 
 class Group(Op, abstract=True):
     ops: Annotated[tuple[Op, ...], Field(min_length=1)]
 
-    def members(self) -> Sequence[Op]:
+    def _members(self) -> Sequence[Op]:
         return self.ops
 
 
 class Sequential(Group):
     """All of `ops`, in order: several ops under one `p`, or as one choice of `one_of`."""
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         for at, op in enumerate(self.ops):
             draft.run(op, derive_key(random.key, at))
 
@@ -53,7 +53,7 @@ class Sequential(Group):
 class OneOf(Group):
     """One of `ops`, with their `p` as weights."""
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         weights = [op.p * draft.is_active(op) for op in self.ops]
         if any(weights):
             (op,) = random.choices(self.ops, weights)
@@ -65,7 +65,7 @@ class SomeOf(Group):
 
     count: Annotated[IntRange, within(0, 1000)] = (1, 2)
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         active = [at for at, op in enumerate(self.ops) if draft.is_active(op)]
         for at in sorted(random.sample(active, min(len(active), random.randint(*self.count)))):
             draft.run(self.ops[at], derive_key(random.key, at))
@@ -78,10 +78,10 @@ class RandAugment(Op):
     magnitude: Annotated[int, Field(ge=0, le=_TOP_MAGNITUDE)] = 9
     fill: FillColour = (0,)
 
-    def members(self) -> Sequence[Op]:
+    def _members(self) -> Sequence[Op]:
         return _policy_ops(False, self.magnitude, self.fill)
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         for _ in range(self.count):
             _draw_from_policy(draft, random, False, self.magnitude, self.fill)
 
@@ -91,10 +91,10 @@ class TrivialAugment(Op):
 
     fill: FillColour = (0,)
 
-    def members(self) -> Sequence[Op]:
+    def _members(self) -> Sequence[Op]:
         return _policy_ops(True, 0, self.fill)
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         _draw_from_policy(draft, random, True, random.randint(0, _TOP_MAGNITUDE), self.fill)
 
 
@@ -104,7 +104,7 @@ def _draw_from_policy(
     choices = _policy_ops(wide, random.choice((-magnitude, magnitude)), fill)
     at = random.randrange(len(choices) + 1)  # the last choice is to do nothing
     if at < len(choices):
-        choices[at].draw(draft, random)
+        choices[at]._draw(draft, random)
 
 
 @functools.lru_cache(maxsize=512)

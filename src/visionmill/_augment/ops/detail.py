@@ -51,7 +51,7 @@ class MedianBlur(KernelBlur):
 
     size: OddSizes = (3, 5)
 
-    def misfit(self, image: Array) -> str | None:
+    def _misfit(self, image: Array) -> str | None:
         largest_odd = (self.size[1] - 1) | 1
         return _median_fault(image, largest_odd)
 

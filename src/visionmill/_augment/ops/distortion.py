@@ -27,7 +27,7 @@ class Elastic(GeometricOp):
             limit = f"{MAX_ELASTIC_SHARE} of the spacing"
             raise ParameterError(f"elastic: a shift over {limit} could fold the picture")
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         draft.add(ElasticWarp(random.new_seed(), self.shift, self.spacing, draft.size, self.fill))
 
 
@@ -37,7 +37,7 @@ class GridDistortion(GeometricOp):
     cells: Annotated[int, Field(ge=1, le=100)] = 5
     amount: Annotated[Spread, within(-0.9, 0.9)] = (-0.3, 0.3)
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         lines = []
         for side in draft.size:
             widths = (1 + random.uniform(*self.amount) for _ in range(self.cells))
@@ -52,5 +52,5 @@ class LensDistortion(GeometricOp):
     k: Annotated[Spread, within(-0.3, 1)] = (-0.15, 0.15)
     fill: FillColour = (0,)
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         draft.add(LensWarp(random.uniform(*self.k), draft.size, self.fill))

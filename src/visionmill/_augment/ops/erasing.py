@@ -34,7 +34,7 @@ class CoarseDropout(Op):
                 "coarse_dropout: a share cannot be over 1; did you mean unit pixel?"
             )
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         width, height = draft.size if self.unit == "share" else (1, 1)
         windows = []
         for _ in range(random.randint(*self.holes)):
@@ -53,7 +53,7 @@ class Erasing(Op):
     aspect: Annotated[Range, within(0.01, 100)] = (0.3, 3.3)
     fill: FillColour | None = (0,)
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         area = math.prod(draft.size) * random.uniform(*self.area)
         aspect = math.exp(random.uniform(*map(math.log, self.aspect)))
         window = random_window(

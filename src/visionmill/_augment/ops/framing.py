@@ -94,8 +94,8 @@ class BoxSafeCrop(GeometricOp):
     size: FrameSize | None = None
     min_side: Share = 0.5
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
-        boxes, frame = draft.instances().boxes, np.array(draft.size)
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
+        boxes, frame = draft.boxes_of_all_views(random), np.array(draft.size)
         if len(boxes):
             low, high = boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import Annotated
 
 import numpy as np
@@ -20,9 +21,10 @@ from visionmill._geometry.moves import Warp
 from visionmill._model.instances import Instances
 from visionmill._model.shapes import Polygon
 from visionmill._runtime.arrays import Size
-from visionmill._runtime.errors import RecipeError
+from visionmill._runtime.errors import RecipeError, VisionmillWarning
 from visionmill._runtime.randomness import KeyedRandom
 
+NEEDS_SHAPES = "copy_paste takes only polygons, masks and oriented boxes; for boxes use cut_mix"
 _FAINTEST = 0.1  # a fainter picture would keep labels on objects that cannot be seen
 
 
@@ -41,7 +43,7 @@ class Mosaic(MixingOp):
     center: Shares = (0.25, 0.75)
     fill: FillColour = (114,)
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         frame = self.size or draft.size
         x, y = (round(side * random.uniform(*self.center)) for side in frame)
         corners = random.sample([(0, 0), (0, 1), (1, 0), (1, 1)], 4)
@@ -63,7 +65,7 @@ class MixUp(MixingOp):
 
     alpha: Annotated[float, Field(ge=0.01, le=1000)] = 32
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         weight = min(max(random.betavariate(self.alpha, self.alpha), _FAINTEST), 1 - _FAINTEST)
         draft.add(Overlay(_partner_in(draft, random).track, weight=weight))
 
@@ -73,7 +75,7 @@ class CutMix(MixingOp):
 
     area: Shares = (0.1, 0.5)
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         side, (width, height) = math.sqrt(random.uniform(*self.area)), draft.size
         window = random_window(width * side, height * side, draft.size, random)
         region = (tuple(rings.rectangle(*window)),)
@@ -89,11 +91,15 @@ class CopyPaste(MixingOp):
     share: Share = 0.5
     max_cover: Share = 0.3
 
-    def draw(self, draft: Draft, random: KeyedRandom) -> None:
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         from visionmill._geometry import outlines
 
+        if len(draft.sample.views) > 1:
+            raise RecipeError("copy_paste cannot keep several views in step; use cut_mix")
         partner = _partner_in(draft, random)
         offered = _outlines(partner.instances(), or_boxes=False)
+        if not offered and len(partner.instances()):
+            warnings.warn(NEEDS_SHAPES, VisionmillWarning, stacklevel=2)
         chosen = random.sample(offered, math.ceil(self.share * len(offered)))
         if not chosen:
             return
@@ -116,7 +122,7 @@ def _partner_in(draft: Draft, random: KeyedRandom) -> Draft:
     """A partner, letterboxed to the draft's frame if its size differs."""
     partner = draft.draw_partner(random)
     if partner.size != draft.size:
-        Letterbox(size=draft.size).draw(partner, random)
+        Letterbox(size=draft.size)._draw(partner, random)
     return partner
 
 
@@ -135,13 +141,6 @@ def _outlines(instances: Instances, *, or_boxes: bool) -> list[Polygon]:
             shape = Polygon(rings.rectangle(*box))
         if shape is not None:
             found.append(shape)
-    has_shape_columns = (
-        instances.polygons or instances.masks or instances.oriented_boxes is not None
-    )
-    if len(instances) and not (found or has_shape_columns):
-        raise RecipeError(
-            "copy_paste needs polygons, masks or oriented boxes; for boxes use cut_mix"
-        )
     return found
 
 

@@ -29,7 +29,7 @@ LUMA = np.array([0.299, 0.587, 0.114])
 
 class Curve(PixelOp, abstract=True):
     pointwise = True
-    tabular = True
+    _tabular = True
 
 
 class Brightness(Curve):
@@ -42,7 +42,7 @@ class Brightness(Curve):
         return scale_levels(image, factor)
 
     @classmethod
-    def colour_matrix(cls, values: dict[str, Any]) -> Array:
+    def _colour_matrix(cls, values: dict[str, Any]) -> Array:
         return _level_matrix(values["factor"], 0)
 
 
@@ -71,7 +71,7 @@ class BrightnessContrast(Curve):
         return scale_levels(image, 1 + contrast, brightness)
 
     @classmethod
-    def colour_matrix(cls, values: dict[str, Any]) -> Array:
+    def _colour_matrix(cls, values: dict[str, Any]) -> Array:
         return _level_matrix(1 + values["contrast"], values["brightness"])
 
 
@@ -174,10 +174,10 @@ class Normalize(PixelOp):
     mean: PerBand = (0.485, 0.456, 0.406)
     std: Annotated[PerBand, within(1e-9, 1e9)] = (0.229, 0.224, 0.225)
 
-    final: ClassVar[bool] = True
+    _final: ClassVar[bool] = True
     needs_range: ClassVar[bool] = False
 
-    def misfit(self, image: Array) -> str | None:
+    def _misfit(self, image: Array) -> str | None:
         return _length_fault(image, self.mean, self.std)
 
     @staticmethod

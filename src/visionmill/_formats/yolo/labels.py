@@ -2,52 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from visionmill._formats.base import Task
 from visionmill._formats.yolo.config import MAX_CLASSES
+from visionmill._formats.yolo.row_kind import GLUED_LENGTHS, RowKind
 from visionmill._formats.yolo.rows import Row, broken
 from visionmill._geometry import rings
 from visionmill._model.instances import NO_INSTANCES, Instances
 from visionmill._model.shapes import Polygon
 from visionmill._runtime.arrays import Size
-from visionmill._runtime.errors import InputError, Problem, warning
+from visionmill._runtime.errors import Problem, warning
 
 _ROUNDING = 1e-3  # an edge this far out, as a share of the picture, is only rounding
 _FARTHEST = 1.0  # a value farther out than this is not a share at all
 _PICTURE_EDGES = ((1, 0, 0), (0, 1, 0), (-1, 0, 1), (0, -1, 1))
 _Box = tuple[float, float, float, float]
-
-
-@dataclass(frozen=True)
-class RowKind:
-    """What rows of more than five values hold: polygons, unless this says otherwise."""
-
-    oriented: bool = False
-    keypoint_shape: tuple[int, int] | None = None
-    keypoint_pairs: tuple[tuple[int, int], ...] | None = None
-
-
-def guess_kind(rows: Iterable[Row], task: Task | None, file: str) -> RowKind:
-    """The kind of a dataset whose data.yaml has no `kpt_shape`, from some of its rows."""
-    long_rows = [row.values for row in rows if len(row.values) > 6]
-    lengths = {len(values) for values in long_rows}
-    if task in ("detect", "segment", "obb") or (task is None and len(lengths) != 1):
-        return RowKind(oriented=task == "obb")
-    extra = max(lengths, default=0) - 5
-    has_flags = extra % 3 == 0 and all({*values[7::3]} <= {0, 1, 2} for values in long_rows)
-    if len(lengths) == 1 and has_flags and any(2 in values[7::3] for values in long_rows):
-        return RowKind(keypoint_shape=(extra // 3, 3))
-    if task == "pose" or (len(long_rows) > 2 and all(map(_is_box_around_points, long_rows))):
-        cause = (
-            "the rows look like keypoints; add kpt_shape to data.yaml, or set the task to segment"
-        )
-        raise InputError(cause, file=file, kind="ambiguous-labels")
-    return RowKind(oriented=lengths == {9})
 
 
 def to_instances(
@@ -95,6 +66,8 @@ def _check(row: Row, kind: RowKind, class_count: int | None, file: str) -> None:
     cause = None
     if shape and count != 5 + shape[0] * shape[1]:
         cause = f"there are {count} values, but kpt_shape calls for {5 + shape[0] * shape[1]}"
+    elif kind.mostly_boxes and count in GLUED_LENGTHS:
+        cause = f"{count} values seem to be boxes run together; if it is a shape, set the task"
     elif kind.oriented and count not in (5, 9):
         cause = f"there are {count} values, not an oriented box's 9; for polygons set task segment"
     elif not shape and (count < 5 or count % 2 == 0):
@@ -154,12 +127,3 @@ def _extra_columns(extras: list[Any], kind: RowKind, size: Size) -> dict[str, An
     if not any(extras):
         return {}
     return {"polygons": tuple(ring and Polygon(np.array(ring) * size) for ring in extras)}
-
-
-def _is_box_around_points(values: list[float]) -> bool:
-    _, x, y, width, height, *rest = values
-    points = [(px, py) for px, py in zip(rest[::2], rest[1::2], strict=False) if px > 0 or py > 0]
-    inside = all(abs(px - x) <= 0.55 * width and abs(py - y) <= 0.55 * height for px, py in points)
-    # In a polygon, the second point is near the first; here it would be the box's size.
-    fits = x - width / 2 > -0.01 and x + width / 2 < 1.01 and abs(y - 0.5) + height / 2 < 0.51
-    return inside and fits and max(abs(x - width), abs(y - height)) > 0

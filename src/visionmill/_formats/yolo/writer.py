@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 import posixpath
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from visionmill._codecs.text import encode_yaml
-from visionmill._formats.base import TRAIN, NamePattern, Written
+from visionmill._formats.base import TRAIN, NamePattern, Task, Written
 from visionmill._formats.splits import SPLITS
-from visionmill._formats.yolo.labels import RowKind
-from visionmill._formats.yolo.layout import join, label_folder
-from visionmill._geometry.rings import signed_area
+from visionmill._formats.yolo.paths import join, trainers_label_folder
+from visionmill._formats.yolo.row_kind import RowKind
+from visionmill._geometry.rings import rectangle, signed_area
 from visionmill._model.instances import Instances
 from visionmill._model.shapes import Polygon
 from visionmill._runtime.arrays import Array, Size
@@ -24,21 +24,24 @@ _HEADER = "# Written by visionmill, and again on every run.\n"
 _NO_VALIDATION = (
     "# The source has no validation split. Trainers need one: val lists the originals.\n"
 )
+# Without flags, trainers take only a negative place as absent, and refuse one below -0.01.
+_ABSENT = -0.001
 
 
 class YoloWriter:
     dataset_files: tuple[str, ...] = ("data.yaml", *(f"{split}.txt" for split in SPLITS))
 
-    def __init__(self, names: list[str] | None, kind: RowKind) -> None:
+    def __init__(self, names: list[str] | None, kind: RowKind, task: Task | None) -> None:
         self._names = names
         self._kind = kind
+        self._task = task
         self._label_folders: dict[str, str] = {}
 
     def patterns(self, key: str) -> tuple[NamePattern, ...]:
         path, _, extension = key.rpartition(".")
         folder, _, stem = path.rpartition("/")
         if folder not in self._label_folders:
-            self._label_folders[folder] = join(label_folder(folder), "")
+            self._label_folders[folder] = join(trainers_label_folder(folder), "")
         return (self._label_folders[folder] + stem, ".txt"), (path, f".{extension}")
 
     def encode(self, instances: Instances, size: Size, picture: bytes) -> tuple[bytes, ...]:
@@ -54,11 +57,13 @@ class YoloWriter:
                 values = (outline.astype(np.float64) / size).ravel().tolist()
             if instances.keypoints is not None and self._kind.keypoint_shape:
                 points = instances.keypoints[row] / (width, height, 1)
+                if self._kind.keypoint_shape[1] == 2:
+                    points[points[:, 2] == 0] = _ABSENT
                 values += points[:, : self._kind.keypoint_shape[1]].ravel().tolist()
             lines.append(f"{index}{' %.6f' * len(values) % tuple(values)}\n")
         return "".join(lines).encode(), picture
 
-    def finalise(self, written: Iterable[Written]) -> Mapping[str, bytes]:
+    def finalise(self, written: Iterable[Written], splits: Collection[str]) -> Mapping[str, bytes]:
         by_folder: dict[str, list[Written]] = {}
         class_count = 1
         for source in written:
@@ -69,7 +74,7 @@ class YoloWriter:
         header = _HEADER
         for split in SPLITS:
             members = split
-            if split == "val" and not _folders_of(split, by_folder):
+            if split == "val" and split not in splits and not _folders_of(split, by_folder):
                 members, header = TRAIN, header + _NO_VALIDATION
             if not (folders := _folders_of(members, by_folder)):
                 continue
@@ -80,7 +85,7 @@ class YoloWriter:
             config[split] = roots[0] if len(roots) == 1 else roots
         names = self._names or [str(index) for index in range(class_count)]
         config["nc"] = len(names)
-        if shape := self._kind.keypoint_shape:
+        if (shape := self._kind.keypoint_shape) and self._task != "detect":
             config["kpt_shape"] = list(shape)
             if self._kind.keypoint_pairs is not None:
                 swaps = {a: b for pair in self._kind.keypoint_pairs for a, b in (pair, pair[::-1])}
@@ -99,6 +104,8 @@ class YoloWriter:
         if oriented is not None and not math.isnan(oriented[row, 0, 0]):
             return np.asarray(oriented[row])
         polygon = instances.polygons[row] if instances.polygons else None
+        if polygon is None and self._task in ("segment", "obb"):
+            return np.array(rectangle(*instances.boxes[row].tolist()))
         return None if polygon is None else _one_ring(polygon)
 
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from visionmill._augment.op import PixelOp
+from visionmill._augment.ops.mixing import NEEDS_SHAPES, CopyPaste
 from visionmill._augment.recipe import Recipe, resolve
 from visionmill._formats.base import LabelFrame, Reader, ReadOptions, Task
 from visionmill._formats.dataset import open_reader, require_samples
@@ -75,6 +76,10 @@ def augment(
     reader = open_source()
     if not watch:
         require_samples(reader)
+        if not reader.has_shapes and any(
+            isinstance(op, CopyPaste) for op in settings.recipe._all_ops
+        ):
+            raise RecipeError(NEEDS_SHAPES, file=reader.storage.address())
     with output.claim():
         stop = stop or threading.Event()
         progress = on_progress or (lambda done, total: None)
@@ -90,7 +95,7 @@ def augment(
 
 def _writable(recipe: Recipe) -> Recipe:
     for op in recipe.ops:
-        if isinstance(op, PixelOp) and op.final:
+        if isinstance(op, PixelOp) and op._final:
             raise RecipeError(
                 f"picture files cannot hold what {op.name} makes; leave it to training"
             )

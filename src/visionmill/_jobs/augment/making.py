@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from visionmill._formats.base import Entry, Loaded, Reader, Writer
+from visionmill._jobs.augment.leftovers import Meanings
 from visionmill._jobs.augment.variants import Settings, make_variants
 from visionmill._jobs.ledger import Record
 from visionmill._model.sample import Sample
@@ -15,7 +16,7 @@ from visionmill._runtime.errors import InputError, OutputError, Problem, RecipeE
 from visionmill._runtime.storage import Storage
 
 
-class Task(NamedTuple):
+class Work(NamedTuple):
     entry: Entry
     record: Record  # the finished record, as far as it is known beforehand
     numbers: Sequence[int]  # the outputs to make; 0 is the original
@@ -24,7 +25,7 @@ class Task(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    task: Task
+    work: Work
     record: Record | None  # None if the source was skipped
     problems: list[Problem]
     wrote: bool  # whether any file was touched
@@ -37,47 +38,51 @@ class Maker:
     output: Storage
     settings: Settings
     partners: Sequence[Entry]
+    meanings: Meanings
 
-    def __call__(self, task: Task) -> Outcome:
+    def __call__(self, work: Work) -> Outcome:
         touched: list[int] = []
         try:
-            return self._make(task, touched)
+            return self._make(work, touched)
         except (InputError, RecipeError, OutputError) as error:
             if isinstance(error, OutputError) and error.kind == error.default_kind:
                 raise  # a full disk would fail every other source too
             if not error.file:
-                file = self.reader.storage.address(task.entry.key)
+                file = self.reader.storage.address(work.entry.key)
                 error = type(error)(error.cause, file=file, kind=error.kind)
-            return Outcome(task, None, [error.problem], bool(touched))
+            return Outcome(work, None, [error.problem], bool(touched))
 
-    def _make(self, task: Task, touched: list[int]) -> Outcome:
-        record, contents = task.record, self.reader.read(task.entry)
+    def _make(self, work: Work, touched: list[int]) -> Outcome:
+        record, contents = work.record, self.reader.read(work.entry)
         content = digest(*contents)
-        numbers = task.numbers
+        numbers = work.numbers
         if content != record.content:  # new, or edited since the survey
             record, numbers = record._replace(partners=(), outputs=""), range(record.variants + 1)
-        loaded = self.reader.parse(task.entry, contents)
-        partners = Partners(self.reader, self.partners)
+        loaded = self.reader.parse(work.entry, contents)
+        partners = NotedPartners(self.reader, self.partners)
         outputs: Iterator[tuple[int, tuple[bytes, ...]]] = self._outputs(loaded, numbers, partners)
-        if task.foreign:
-            outputs = iter(self._matching_foreign_files(task, list(outputs)))
+        if work.foreign:
+            outputs = iter(self._matching_foreign_files(work, list(outputs)))
         digests = dict(enumerate(record.outputs.split()))
         for number, files in outputs:
             touched.append(number)
-            self._write(record.files(number), files, task)
+            self._write(record.files(number), files, work)
             digests[number] = digest(*files)
         used = [loaded.sample.instances.classes.max(initial=-1), *partners.highest_classes]
+        class_count = max(1 + int(max(used)), record.class_count if record.outputs else 0)
         finished = record._replace(
             content=content,
-            class_count=max(1 + int(max(used)), record.class_count if record.outputs else 0),
+            picture=digest(loaded.picture.content),
+            class_count=class_count,
+            meaning=self.meanings[class_count],
             partners=sorted((dict(record.partners) | partners.used).items()),
             outputs=" ".join(digests[number] for number in range(record.variants + 1)),
-            warnings=[_stored(problem, self.reader, task.entry) for problem in loaded.problems],
+            warnings=[_stored(problem, self.reader, work.entry) for problem in loaded.problems],
         )
-        return Outcome(task, finished, loaded.problems, bool(touched))
+        return Outcome(work, finished, loaded.problems, bool(touched))
 
     def _outputs(
-        self, loaded: Loaded, numbers: Sequence[int], partners: Partners
+        self, loaded: Loaded, numbers: Sequence[int], partners: NotedPartners
     ) -> Iterator[tuple[int, tuple[bytes, ...]]]:
         sample, picture = loaded.sample, loaded.picture
         _ = sample.image  # decoding finds a cut-off picture before anything is written
@@ -90,28 +95,28 @@ class Maker:
             yield number, self.writer.encode(*variant)
 
     def _matching_foreign_files(
-        self, task: Task, outputs: list[tuple[int, tuple[bytes, ...]]]
+        self, work: Work, outputs: list[tuple[int, tuple[bytes, ...]]]
     ) -> list[tuple[int, tuple[bytes, ...]]]:
         """A file that is not on record may only be replaced by its own bytes."""
         for number, files in outputs:
-            for key, content in zip(task.record.files(number), files, strict=True):
-                if key in task.foreign and self.output.read(key, 0, len(content) + 1) != content:
+            for key, content in zip(work.record.files(number), files, strict=True):
+                if key in work.foreign and self.output.read(key, 0, len(content) + 1) != content:
                     cause = (
                         "visionmill did not write this file and will not replace it; move it away"
                     )
                     raise OutputError(cause, file=self.output.address(key), kind="foreign-file")
         return outputs
 
-    def _write(self, keys: list[str], files: tuple[bytes, ...], task: Task) -> None:
+    def _write(self, keys: list[str], files: tuple[bytes, ...], work: Work) -> None:
         # The old picture goes first and the new one comes last, so that a picture is never seen
         # without its label, or with another's.
-        if keys[-1] in task.present:
+        if keys[-1] in work.present:
             self.output.delete(keys[-1])
         for key, content in zip(keys, files, strict=True):
             self.output.put(key, content)
 
 
-class Partners:
+class NotedPartners:
     """The training samples, noting the content of each one that is used."""
 
     def __init__(self, reader: Reader, entries: Sequence[Entry]) -> None:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from visionmill._formats.base import TRAIN, Entry, Reader, Writer, Written
-from visionmill._jobs.augment.making import Maker, Outcome, Task
+from visionmill._jobs.augment.leftovers import Leftovers, Meanings, delete_files
+from visionmill._jobs.augment.making import Maker, Outcome, Work
 from visionmill._jobs.augment.survey import Surveyor
 from visionmill._jobs.augment.variants import Settings
 from visionmill._jobs.ledger import Ledger, Record
-from visionmill._runtime.errors import Problem, UsageError, warning
+from visionmill._runtime.errors import InputError, Problem, UsageError, warning
 from visionmill._runtime.executors import Executor
 from visionmill._runtime.storage import Storage
 
@@ -57,9 +58,12 @@ class Run:
         on_outcome: Callable[[Outcome], None] = lambda outcome: None,
     ) -> AugmentResult:
         writer, ledger = reader.writer(), self.ledger
-        self._check_dataset_files(writer)
+        if self.output.stamp(writer.dataset_files[0]) and not writer.made(self.output):
+            self._refuse_if_foreign(writer.dataset_files[0])
         result = AugmentResult(problems=[*reader.problems, *ledger.problems])
-        gone = self._deal_with_gone_sources(reader, result)
+        meanings, leftovers = Meanings(reader.class_names), Leftovers(reader, self.output, ledger)
+        result.pruned = leftovers.prune() if self.prune else 0
+        leftovers.refuse_changed_classes(meanings)
 
         held_back: set[str] = set()
 
@@ -70,7 +74,7 @@ class Run:
 
         survey = Surveyor(
             reader, writer, self.output, ledger.records, self.settings, self.executor, self.verify
-        ).survey(gone, ready)
+        ).survey(leftovers.gone, meanings, ready)
         result.unchanged = survey.unchanged
         result.problems += survey.problems
         for key in survey.obsolete:
@@ -78,73 +82,57 @@ class Run:
         ledger.append([*survey.refreshed, *survey.shrunk])
 
         partners = [e for e in reader.entries if e.splits[0] == TRAIN and e.key not in held_back]
-        maker = Maker(reader, writer, self.output, self.settings, partners)
-        self._work(maker, survey.tasks, result, on_outcome)
+        maker = Maker(reader, writer, self.output, self.settings, partners, meanings)
+        self._work(maker, survey.to_make, result, on_outcome)
         result.pending = len(reader.entries) - result.processed - result.unchanged - result.skipped
+        result.problems += leftovers.settle()
         self._finalise(reader, writer, result)
         ledger.tidy()
         return result
 
-    def _check_dataset_files(self, writer: Writer) -> None:
-        if self.ledger.is_new and not writer.made(self.output):
-            for name in writer.dataset_files:
-                if self.output.stamp(name):
-                    cause = (
-                        "visionmill did not write this file; choose a new or empty output folder"
-                    )
-                    raise UsageError(cause, file=self.output.address(name), kind="foreign-file")
+    def _refuse_if_foreign(self, name: str) -> None:
+        if name not in self.ledger.dataset_files:
+            cause = "visionmill did not write this file; move it away, or choose another output"
+            raise UsageError(cause, file=self.output.address(name), kind="foreign-file")
 
-    def _deal_with_gone_sources(self, reader: Reader, result: AugmentResult) -> list[Record]:
-        """Prune them, or return their records."""
-        records = self.ledger.records
-        gone = [records[key] for key in sorted(records.keys() - {e.key for e in reader.entries})]
-        # An empty source is more likely a disk that is not mounted than a wish to delete all.
-        if gone and self.prune and reader.entries:
-            for record in gone:
-                for key in reversed(record.files()):
-                    self.output.delete(key)
-            self.ledger.append([Record(record.key) for record in gone])
-            result.pruned = len(gone)
-            return []
-        if gone:
-            cause = (
-                f"{len(gone)} source(s), such as '{gone[0].key}', are gone or have moved, but "
-                "their outputs are still here; --prune removes them"
-            )
-            result.problems.append(warning("source-gone", self.output.address(), cause))
-        return gone
-
-    def _unfinished(self, task: Task) -> Record | None:
+    def _unfinished(self, work: Work) -> Record | None:
+        old = self.ledger.records.get(work.entry.key)
         # Names that hold someone else's files are not claimed until their bytes prove to be ours.
-        record = self.ledger.records.get(task.entry.key) if task.foreign else task.record
+        record = old if work.foreign else work.record
+        if record and old:
+            record = record._replace(
+                class_count=old.class_count, meaning=old.meaning, picture=old.picture
+            )
         return record and record._replace(settings="")
 
     def _work(
         self,
         maker: Maker,
-        tasks: list[Task],
+        to_make: list[Work],
         result: AugmentResult,
         on_outcome: Callable[[Outcome], None],
     ) -> None:
-        earlier = {task.entry.key: self.ledger.records.get(task.entry.key) for task in tasks}
-        self.ledger.append([mark for task in tasks if (mark := self._unfinished(task))])
+        earlier = {work.entry.key: self.ledger.records.get(work.entry.key) for work in to_make}
+        self.ledger.append([mark for work in to_make if (mark := self._unfinished(work))])
         finished: list[Record] = []
         last_segment = time.monotonic()
-        self.on_progress(0, len(tasks))
+        self.on_progress(0, len(to_make))
         try:
-            with contextlib.closing(self.executor.map(maker, tasks)) as outcomes:
+            with contextlib.closing(self.executor.map(maker, to_make)) as outcomes:
                 for done, outcome in enumerate(outcomes, 1):
-                    task, record, problems, _ = outcome
+                    work, record, problems, _ = outcome
                     result.problems += problems
                     if record:
                         result.processed += 1
-                        result.written += len(task.numbers)
+                        result.written += len(work.numbers)
                         finished.append(record)
                     else:
                         result.skipped += 1
-                        finished.append(self._take_back(outcome, earlier[task.entry.key]))
+                        finished.append(
+                            self._take_back(outcome, earlier[work.entry.key], maker.meanings)
+                        )
                     on_outcome(outcome)
-                    self.on_progress(done, len(tasks))
+                    self.on_progress(done, len(to_make))
                     if self.stop.is_set():
                         break
                     if time.monotonic() - last_segment > _SECONDS_BETWEEN_SEGMENTS:
@@ -153,15 +141,14 @@ class Run:
         finally:
             self.ledger.append(finished)
 
-    def _take_back(self, outcome: Outcome, earlier: Record | None) -> Record:
-        """A skipped source keeps its earlier outputs, unless some have been replaced already."""
-        key = outcome.task.entry.key
-        if not outcome.wrote:
-            return earlier or Record(key)
-        for file in reversed(outcome.task.record.files()):
-            if file not in outcome.task.foreign:
-                self.output.delete(file)
-        return Record(key)
+    def _take_back(self, outcome: Outcome, earlier: Record | None, meanings: Meanings) -> Record:
+        """A skipped source keeps its earlier outputs, if they are whole and mean what they did."""
+        work = outcome.work
+        if earlier and not outcome.wrote and meanings.hold_for(earlier):
+            return earlier
+        if earlier or outcome.wrote:
+            delete_files(self.output, (f for f in work.record.files() if f not in work.foreign))
+        return Record(work.entry.key)
 
     def _finalise(self, reader: Reader, writer: Writer, result: AugmentResult) -> None:
         written = [
@@ -170,15 +157,29 @@ class Run:
             if record.settings
         ]
         result.pictures = sum(len(source.tags) for source in written)
-        if not written:
+        # What is written by then would describe only a part of the output.
+        if not written or (self.stop.is_set() and result.pending):
             return
-        if not any("val" in source.splits for source in written):
+        splits = {split for each in {entry.splits for entry in reader.entries} for split in each}
+        source = reader.storage.address()
+        if "val" not in splits:
             cause = "there is no validation split, so data.yaml names the originals for validation"
-            result.problems.append(warning("no-validation", reader.storage.address(), cause))
-        files = writer.finalise(written)
+            result.problems.append(warning("no-validation", source, cause))
+        if not result.pending and not any(TRAIN in each.splits for each in written):
+            cause = "there is no sound training picture, so nothing was augmented"
+            result.problems.append(InputError(cause, file=source, kind="nothing-done").problem)
+        self._put_dataset_files(writer, writer.finalise(written, splits))
+
+    def _put_dataset_files(self, writer: Writer, files: Mapping[str, bytes]) -> None:
+        output, ledger = self.output, self.ledger
+        there = {name: output.read(name) for name in files if output.stamp(name)}
+        if ledger.dataset_files or not writer.made(output):  # else only the ledger was lost
+            for name in (name for name in there if there[name] != files[name]):
+                self._refuse_if_foreign(name)
+        ledger.own_dataset_files(ledger.dataset_files | files.keys())
         # Lists first, so that data.yaml never names one that is not there yet.
-        for name, content in reversed(list(files.items())):
-            if not self.output.stamp(name) or self.output.read(name) != content:
-                self.output.put(name, content)
-        for name in set(writer.dataset_files) - files.keys():
-            self.output.delete(name)
+        for name in reversed(list(files)):
+            if there.get(name) != files[name]:
+                output.put(name, files[name])
+        delete_files(output, ledger.dataset_files - files.keys())
+        ledger.own_dataset_files(set(files))

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from visionmill._formats.base import TRAIN, Entry, Reader, Writer
-from visionmill._jobs.augment.making import Task
+from visionmill._jobs.augment.leftovers import Meanings
+from visionmill._jobs.augment.making import Work
 from visionmill._jobs.augment.naming import settle_names
 from visionmill._jobs.augment.variants import Settings
 from visionmill._jobs.ledger import Record
@@ -19,7 +20,7 @@ from visionmill._runtime.storage import UNSETTLED, Storage, fold_name
 
 @dataclass
 class Survey:
-    tasks: list[Task] = field(default_factory=list)
+    to_make: list[Work] = field(default_factory=list)
     unchanged: int = 0
     refreshed: list[Record] = field(default_factory=list)  # same outputs, new stamp or splits
     obsolete: list[str] = field(default_factory=list)  # our files under names no longer wanted
@@ -70,7 +71,9 @@ class Surveyor:
     executor: Executor
     verify: bool
 
-    def survey(self, gone: Sequence[Record], is_ready: Callable[[Entry, str], bool]) -> Survey:
+    def survey(
+        self, gone: Sequence[Record], meanings: Meanings, is_ready: Callable[[Entry, str], bool]
+    ) -> Survey:
         reader, found = self.reader, Survey()
         wanted = self._wanted()
         found.problems += settle_names(wanted, gone, self.writer.dataset_files, reader.storage)
@@ -88,8 +91,11 @@ class Surveyor:
                 to_do.append((entry, kept, old, numbers))
                 continue
             found.unchanged += 1
-            if old.stamp != new.stamp or tuple(old.splits) != new.splits:
-                found.refreshed.append(old._replace(stamp=new.stamp, splits=new.splits))
+            meaning = meanings[old.class_count]
+            if (old.stamp, tuple(old.splits), old.meaning) != (new.stamp, new.splits, meaning):
+                found.refreshed.append(
+                    old._replace(stamp=new.stamp, splits=new.splits, meaning=meaning)
+                )
             for kind, which, cause, line in old.warnings:
                 found.problems.append(
                     warning(kind, reader.storage.address(entry.files[which]), cause, line)
@@ -105,7 +111,7 @@ class Surveyor:
                 taken = {key for key in new.files() if listing.is_taken(key)}
                 ours = taken.intersection(old.files()) if old else set()
                 foreign = {key for key in taken - ours if fold_name(key) not in freed}
-                found.tasks.append(Task(entry, new, numbers, frozenset(ours), frozenset(foreign)))
+                found.to_make.append(Work(entry, new, numbers, frozenset(ours), frozenset(foreign)))
         return found
 
     @lazy
@@ -148,7 +154,7 @@ class Surveyor:
     def _content(self, entry: Entry) -> str:
         try:
             return digest(*self.reader.read(entry))
-        except InputError:  # its task will say why
+        except InputError:  # its work will say why
             return ""
 
     def _is_current(self, old: Record, new: Record, contents: dict[str, str]) -> bool:

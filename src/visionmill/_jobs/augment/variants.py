@@ -34,9 +34,7 @@ class Settings:
     def digest(self, reader: Reader) -> str:
         """Everything but the sources that decides an output's bytes."""
         parts = [__version__, self.recipe.to_yaml(), self.seed, self.quality, reader.settings]
-        for op_type in dict.fromkeys(map(type, self.recipe._all_ops)):
-            if not op_type.__module__.startswith("visionmill."):
-                parts.append(_code_of(op_type))
+        parts += [_code_of(type(op)) for op in self.recipe._all_ops if not op._is_built_in()]
         return digest(ascii(parts).encode())
 
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from visionmill._formats.base import Entry, Reader
 from visionmill._jobs.augment.making import Outcome
 from visionmill._jobs.augment.run import AugmentResult, Run
-from visionmill._runtime.errors import InputError, Problem, UsageError
+from visionmill._runtime.errors import InputError, Problem, UsageError, warning
 from visionmill._runtime.storage import UNSETTLED, is_within
 
 SETTLE_SECONDS = 1.5
@@ -49,16 +49,20 @@ class Watcher:
         return self._total
 
     def _pass(self, open_source: Callable[[], Reader]) -> None:
-        try:
-            reader = open_source()
-        except (InputError, UsageError) as error:  # say, a data.yaml that is half saved
-            self._first_seen = {}
-            self._report(AugmentResult(problems=[error.problem]))
-            return
         self._earlier_seen, self._first_seen = self._first_seen, {}
         self._earlier_failed, self._failed = self._failed, {}
-        self._reading = ascii((reader.settings, len(reader.class_names or ())))
-        result = self._run.once(reader, self._is_ready, self._note)
+        try:
+            reader = open_source()
+            self._reading = ascii((reader.settings, len(reader.class_names or ())))
+            result = self._run.once(reader, self._is_ready, self._note)
+        except (InputError, UsageError) as error:  # say, a data.yaml that is half saved
+            self._failed |= self._earlier_failed
+            self._total.problems = [*dict.fromkeys([*self._total.problems, error.problem])]
+            self._on_pass(AugmentResult(problems=[*{error.problem} - self._reported]))
+            self._reported.add(error.problem)
+            return
+        if reader.doubt:
+            result.problems.append(warning("no-labels", reader.storage.address(), reader.doubt))
         still_broken = len(self._failed) - result.skipped
         result.pending -= still_broken
         errors = [problem for _, problems in self._failed.values() for problem in problems]
@@ -98,11 +102,11 @@ class Watcher:
         return False
 
     def _note(self, outcome: Outcome) -> None:
-        key = outcome.task.entry.key
+        key = outcome.work.entry.key
         if outcome.record:
             self._processed.add(key)
         else:
-            self._failed[key] = self._state(outcome.task.record.stamp), outcome.problems
+            self._failed[key] = self._state(outcome.work.record.stamp), outcome.problems
 
 
 @contextlib.contextmanager

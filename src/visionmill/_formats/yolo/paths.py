@@ -1,0 +1,56 @@
+"""How YOLO's paths relate: pictures to labels, and written paths to real ones."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+
+from visionmill._formats.splits import split_of_folder
+
+_PICTURE_FOLDERS = ("images", "jpegimages")
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def label_folder(picture_folder: str, name: str = "labels") -> str:
+    """Where people keep labels: the last `images` of the path, however spelt, becomes `name`."""
+    parts = picture_folder.split("/")
+    for at in reversed(range(len(parts))):
+        if parts[at].lower() in _PICTURE_FOLDERS:
+            return "/".join([*parts[:at], name, *parts[at + 1 :]])
+    return picture_folder
+
+
+def trainers_label_folder(picture_folder: str) -> str:
+    """Where trainers look: they swap only an exact `images`, and else look beside the picture."""
+    before, found, after = f"/{picture_folder}/".rpartition("/images/")
+    return f"{before}/labels/{after}".strip("/") if found else picture_folder
+
+
+def path_on_disk(folder: str, base: str, path: str) -> str | None:
+    """Where a path in a YAML file in `folder` leads, if anything is there."""
+    whole = os.path.abspath(os.path.join(folder, *map(os.path.expanduser, (base, path))))
+    return whole if os.path.exists(whole) else None
+
+
+def candidates(base: str, path: str) -> list[str]:
+    """Where a path may lie in the dataset's folder, the likeliest first.
+
+    Paths are often those of another machine, so leading folders are dropped one by one, but never
+    one of the last two if it names a split.
+    """
+    own, found = _parts(path), []
+    for parts in (_parts(join(base, path)), own):
+        for at in range(len(parts) + (not own)):
+            found.append("/".join(parts[at:]))
+            if own and at >= len(parts) - min(len(own), 2) and split_of_folder(parts[at]):
+                break
+    return found
+
+
+def _parts(path: str) -> list[str]:
+    return [
+        part for part in posixpath.normpath(path.replace("\\", "/")).split("/") if part.strip(".")
+    ]
