@@ -27,7 +27,6 @@ def make_sources(folder: Path, count: int) -> None:
     for number in range(count):
         (folder / f"images/train/{number:012}.jpg").write_bytes(picture)
         (folder / f"labels/train/{number:012}.txt").write_text("0 0.5 0.5 0.4 0.4\n")
-    time.sleep(2)  # files newer than this are read again by the next run
 
 
 def median_seconds(rounds: int, *command: object) -> float:
@@ -54,6 +53,10 @@ def main() -> None:
         count = len(list(source.glob("images/train/*")))
         ours = median_seconds(5, *augment)
         bare = median_seconds(5, sys.executable, "-c", BARE_SCAN, source, out)
+        (source / "labels/train" / f"{0:012}.txt").write_text(
+            f"0 0.5 0.5 0.4 {time.time() % 1:.6f}"
+        )
+        print(f"A rerun with one label edited: {seconds_of(*augment):.1f} s")
         print(f"Idle rerun over {count:,} sources: {ours:.2f} s; a bare scan: {bare:.2f} s")
 
 

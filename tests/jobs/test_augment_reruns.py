@@ -19,6 +19,12 @@ import visionmill as vm
 from visionmill._runtime import storage
 
 
+@pytest.fixture(autouse=True, params=["just written", "settled"])
+def age_of_sources(request, monkeypatch):
+    """Files that were only just written are read again; older ones go by stamp and receipt."""
+    monkeypatch.setattr(storage, "_FINE_TICK_NS", 0 if request.param == "settled" else 10**12)
+
+
 @pytest.fixture
 def source(tmp_path):
     return dataset(tmp_path / "in")
@@ -53,7 +59,7 @@ def test_an_idle_rerun_writes_nothing_even_after_a_touch_or_a_move(source, out, 
 
 
 def test_an_idle_rerun_reads_no_picture_and_repeats_its_warnings(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "_CLOCK_TICK_NS", 0)
+    monkeypatch.setattr(storage, "_FINE_TICK_NS", 0)
     write(source, pair("wide", label="0 0.9 0.5 0.4 0.4"))
     first = vm.augment(source, tmp_path / "out")
     read, real_read = [], storage.LocalStorage.read

@@ -22,7 +22,7 @@ def prepare(plugins: Sequence[str] | None = None) -> None:
     # One picture per core is faster than all cores on one picture.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Large runs hold millions of small objects and no cycles; collecting often only costs time.
-    gc.set_threshold(200_000, 20, 100)
+    gc.set_threshold(2_000_000, 20, 100)
     _keep_freed_memory()
     import cv2
 

@@ -86,6 +86,9 @@ class Reader(Protocol):
     has_shapes: bool  # whether any object seems to have more than a box or keypoints
     settings: Any  # what decides how the same files are read
 
+    def stamps(self) -> list[str]:
+        """For each entry, a text that changes when its content may have; see `Storage.stamp`."""
+
     def read(self, entry: Entry) -> list[bytes]:
         """The content of each of the entry's files."""
 

@@ -10,13 +10,13 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from visionmill._formats.base import NamePattern
 from visionmill._runtime.digest import digest
 from visionmill._runtime.errors import Problem, UsageError, warning
-from visionmill._runtime.storage import STATE_FOLDER, Storage
+from visionmill._runtime.storage import STATE_FOLDER, UNSETTLED, Storage
 
 LEDGER_VERSION = 1
 _FOLDER = f"{STATE_FOLDER}/ledger"
@@ -60,6 +60,7 @@ class Ledger:
         self.dataset_files: set[str] = set()  # such as data.yaml: ours, but of no one source
         self.problems: list[Problem] = []
         names = storage.names(_FOLDER)
+        self._rows = 0
         self._segments = sorted(name for name in names if re.fullmatch(r"\d{10}\.json", name))
         for name in self._segments:
             self._take(self._read(f"{_FOLDER}/{name}"))
@@ -78,10 +79,12 @@ class Ledger:
             self.append([_dataset_record(names)])
 
     def tidy(self) -> None:
-        if len(self._segments) > _MOST_SEGMENTS:
+        """Fold the segments into one once they are many, or mostly outdated."""
+        if len(self._segments) > _MOST_SEGMENTS or self._rows > 1.5 * len(self.records) + 100:
             self._compact()
 
-    def _take(self, records: Iterable[Record]) -> None:
+    def _take(self, records: Sequence[Record]) -> None:
+        self._rows += len(records)
         for record in records:
             if record.key == _DATASET:
                 self.dataset_files = set(record.files())
@@ -97,6 +100,7 @@ class Ledger:
         for name in older:
             self._storage.delete(f"{_FOLDER}/{name}")
         del self._segments[: len(older)]
+        self._rows = len(self.records)
 
     def _write(self, records: Sequence[Record]) -> None:
         """A line of version and checksum, then a line of records."""
@@ -115,12 +119,19 @@ class Ledger:
                 cause = "a later visionmill wrote this output; upgrade, or choose another folder"
                 raise UsageError(cause, file=file)
             if head["digest"] == digest(body):
-                return [Record(*row) for row in json.loads(body)]
+                return list(map(Record._make, json.loads(body)))
         except (ValueError, TypeError, KeyError):
             pass
         cause = "this part of the ledger is damaged, so every source is made again"
         self.problems.append(warning("damaged-ledger", file, cause))
         return []
+
+
+def ledger_stamp(storage: Storage) -> str:
+    """Changes whenever the ledger does."""
+    names = sorted(storage.names(_FOLDER))
+    stamps = [(name, storage.stamp(f"{_FOLDER}/{name}")) for name in names]
+    return ascii(stamps).replace(UNSETTLED, "")
 
 
 def _dataset_record(names: set[str]) -> Record:

@@ -21,8 +21,8 @@ from visionmill._runtime.errors import InputError, OutputError, UsageError
 STATE_FOLDER = ".visionmill"
 MAX_FOLDER_DEPTH = 64
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
-# The coarsest file clock in use (FAT): within it, a second edit can leave the times as they are.
-_CLOCK_TICK_NS = 2_000_000_000
+# Within one tick of a file system's clock, a second edit can leave a file's times as they are.
+_FINE_TICK_NS, _COARSE_TICK_NS = 50_000_000, 2_000_000_000
 UNSETTLED = "~"
 
 
@@ -155,8 +155,10 @@ class LocalStorage:
         except OSError:
             return None
         # ctime too, because copying tools restore mtime.
-        stamp = f"{status.st_size}-{status.st_mtime_ns + status.st_ctime_ns}"
-        return stamp + UNSETTLED if time.time_ns() - status.st_ctime_ns < _CLOCK_TICK_NS else stamp
+        changed = status.st_ctime_ns
+        stamp = f"{status.st_size}-{status.st_mtime_ns + changed}"
+        tick = _FINE_TICK_NS if changed % 1_000_000_000 else _COARSE_TICK_NS
+        return stamp + UNSETTLED if time.time_ns() - changed < tick else stamp
 
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes:
         try:

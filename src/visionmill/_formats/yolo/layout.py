@@ -101,8 +101,8 @@ class Layout:
             if not labels:
                 continue
             # `a.jpg.txt` is surer than `a.txt`, and that than a match that ignores case.
-            found = {name: name if name in labels else stem for name, stem in stems.items()}
-            found = {name: stem for name, stem in found.items() if stem in labels}
+            found = {name: stem for name, stem in stems.items() if stem in labels}
+            found |= {name: name for name in labels.keys() & stems.keys()}
             unused.difference_update(found.values())
             loose = {fold_name(stem): stem for stem in sorted(unused)}
             for name in sorted(stems.keys() - found.keys()) if loose else ():
@@ -112,7 +112,8 @@ class Layout:
             for name in sorted(found.keys() & matched.keys()):
                 cause = f"it is not used, because '{matched[name]}' labels the same picture"
                 self._warn("second-label", join(place, labels[found[name]]), cause)
-            matched = {name: join(place, labels[stem]) for name, stem in found.items()} | matched
+            prefix = join(place, "")
+            matched = {name: prefix + labels[stem] for name, stem in found.items()} | matched
         if len(set(matched.values())) < len(matched):
             for label, count in Counter(matched.values()).items():
                 if count > 1:

@@ -81,6 +81,13 @@ class YoloReader:
         if has_sides and kind.keypoint_pairs is None:
             self.problems.append(warning("no-flip-table", file, f"if a recipe flips, {NO_PAIRS}"))
 
+    def stamps(self) -> list[str]:
+        stamp = self.storage.stamp
+        return [
+            f"{stamp(files[0])} {stamp(files[1]) if labelled else ''}"
+            for _, _, files, labelled in self.entries
+        ]
+
     def read(self, entry: Entry) -> list[bytes]:
         limits = zip(entry.files, (MAX_PICTURE_BYTES, MAX_LABEL_BYTES), strict=False)
         return [read_whole(self.storage, key, limit) for key, limit in limits]

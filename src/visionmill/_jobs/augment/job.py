@@ -15,7 +15,6 @@ from visionmill._formats.dataset import open_reader, require_samples
 from visionmill._jobs.augment.run import AugmentResult, Run
 from visionmill._jobs.augment.variants import Settings
 from visionmill._jobs.augment.watch import Watcher
-from visionmill._jobs.ledger import Ledger
 from visionmill._jobs.placement import check_apart, real_path
 from visionmill._runtime.errors import RecipeError, UsageError, suggest, whole_number
 from visionmill._runtime.executors import make_executor
@@ -83,7 +82,7 @@ def augment(
     with output.claim():
         stop = stop or threading.Event()
         progress = on_progress or (lambda done, total: None)
-        run = Run(output, Ledger(output), settings, workforce, prune, verify, stop, progress)
+        run = Run(output, settings, workforce, prune, verify, stop, progress)
         if watch:
             watcher = Watcher(run, on_pass or (lambda result: None))
             result = watcher.watch(open_source, real_path(reader.storage), output.root, interval)

@@ -11,14 +11,17 @@ from dataclasses import dataclass, field
 from visionmill._formats.base import TRAIN, Entry, Reader, Writer, Written
 from visionmill._jobs.augment.leftovers import Leftovers, Meanings, delete_files
 from visionmill._jobs.augment.making import Maker, Outcome, Work
+from visionmill._jobs.augment.receipt import Receipt
 from visionmill._jobs.augment.survey import Surveyor
 from visionmill._jobs.augment.variants import Settings
 from visionmill._jobs.ledger import Ledger, Record
 from visionmill._runtime.errors import InputError, Problem, UsageError, warning
 from visionmill._runtime.executors import Executor
+from visionmill._runtime.lazy import lazy
 from visionmill._runtime.storage import Storage
 
 _SECONDS_BETWEEN_SEGMENTS = 1.0
+_SAID_ONCE = ("damaged-ledger", "source-moved")
 
 
 @dataclass
@@ -43,7 +46,6 @@ class AugmentResult:
 @dataclass
 class Run:
     output: Storage
-    ledger: Ledger
     settings: Settings
     executor: Executor
     prune: bool
@@ -57,7 +59,32 @@ class Run:
         is_ready: Callable[[Entry, str], bool] = lambda entry, stamp: True,
         on_outcome: Callable[[Outcome], None] = lambda outcome: None,
     ) -> AugmentResult:
-        writer, ledger = reader.writer(), self.ledger
+        writer, stamps = reader.writer(), reader.stamps()
+        receipt = Receipt(reader, writer, stamps, self.settings, self.output)
+        if not self.verify and (idle := receipt.look_up()):
+            pictures, warnings = idle
+            problems = reader.problems + warnings
+            return AugmentResult(unchanged=len(stamps), pictures=pictures, problems=problems)
+        result = self._in_full(reader, writer, stamps, is_ready, on_outcome)
+        records, own = self.ledger.records, result.problems[len(reader.problems) :]
+        is_clean = result.processed + result.unchanged == len(stamps) == len(records)
+        if is_clean and not any(problem.kind in _SAID_ONCE for problem in own):
+            receipt.issue(records.values(), result.pictures, own)
+        return result
+
+    @lazy
+    def ledger(self) -> Ledger:
+        return Ledger(self.output)
+
+    def _in_full(
+        self,
+        reader: Reader,
+        writer: Writer,
+        stamps: list[str],
+        is_ready: Callable[[Entry, str], bool],
+        on_outcome: Callable[[Outcome], None],
+    ) -> AugmentResult:
+        ledger = self.ledger
         if self.output.stamp(writer.dataset_files[0]) and not writer.made(self.output):
             self._refuse_if_foreign(writer.dataset_files[0])
         result = AugmentResult(problems=[*reader.problems, *ledger.problems])
@@ -73,7 +100,14 @@ class Run:
             return entry.key not in held_back
 
         survey = Surveyor(
-            reader, writer, self.output, ledger.records, self.settings, self.executor, self.verify
+            reader,
+            writer,
+            self.output,
+            stamps,
+            ledger.records,
+            self.settings,
+            self.executor,
+            self.verify,
         ).survey(leftovers.gone, meanings, ready)
         result.unchanged = survey.unchanged
         result.problems += survey.problems

@@ -33,6 +33,7 @@ class Listing:
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
+        self.folders: dict[str, list[str]] = {}
         self._names: dict[str, set[str]] = {}
         self._folded: dict[str, set[str]] = {}
 
@@ -57,7 +58,8 @@ class Listing:
 
     def _in(self, folder: str) -> set[str]:
         if folder not in self._names:
-            self._names[folder] = set(self._storage.names(folder))
+            self.folders[folder] = self._storage.names(folder)
+            self._names[folder] = set(self.folders[folder])
         return self._names[folder]
 
 
@@ -66,6 +68,7 @@ class Surveyor:
     reader: Reader
     writer: Writer
     output: Storage
+    stamps: Sequence[str]
     records: dict[str, Record]
     settings: Settings
     executor: Executor
@@ -119,7 +122,7 @@ class Surveyor:
         return {entry.key for entry in self.reader.entries if entry.splits[0] == TRAIN}
 
     def _wanted(self) -> list[Record]:
-        stamp, patterns = self.reader.storage.stamp, self.writer.patterns
+        patterns = self.writer.patterns
         settings, variants = self.settings.digest(self.reader), self.settings.variants
         return [
             Record(
@@ -128,9 +131,9 @@ class Surveyor:
                 variants=variants if splits[0] == TRAIN else 0,
                 splits=splits,
                 settings=settings,
-                stamp=" ".join([stamp(file) or UNSETTLED for file in files]),
+                stamp=stamp,
             )
-            for key, splits, files, _ in self.reader.entries
+            for (key, splits, _, _), stamp in zip(self.reader.entries, self.stamps, strict=True)
         ]
 
     def _contents(self, wanted: list[Record]) -> dict[str, str]:

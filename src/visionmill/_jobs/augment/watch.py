@@ -67,7 +67,8 @@ class Watcher:
         result.pending -= still_broken
         errors = [problem for _, problems in self._failed.values() for problem in problems]
         problems = [p for p in dict.fromkeys(result.problems + errors) if p.kind not in _NOT_YET]
-        self._processed &= self._run.ledger.records.keys()
+        if result.pruned:
+            self._processed &= self._run.ledger.records.keys()
         self._total = replace(
             result,
             processed=len(self._processed),
