@@ -50,6 +50,15 @@ def commands(source: Path, out: Path) -> dict[str, list[object]]:
     peer = [sys.executable, HERE / "peer_augment.py"]
     return {
         "visionmill": [*VISIONMILL, "augment", source, out, "--workers", WORKERS],
+        "threads": [
+            *VISIONMILL,
+            "augment",
+            source,
+            out,
+            "--workers",
+            WORKERS,
+            "--executor=threads",
+        ],
         "Albumentations": [*peer, "albumentations", source, out, WORKERS],
         "floor": [*peer, "floor", source, out, WORKERS],
     }
@@ -64,11 +73,12 @@ def compare(name: str, source: Path, out: Path, rounds: int) -> None:
             if (written := len(list(out.rglob("*.jpg")))) != due:
                 raise RuntimeError(f"{runner} wrote {written} pictures, not {due}")
             shutil.rmtree(out)
-    ours, peer, floor = (statistics.median(seconds) for seconds in times.values())
-    ratios = [b / a for a, b in zip(times["visionmill"], times["Albumentations"], strict=True)]
-    cells = [f"{due / seconds:.0f} ({seconds:.1f} s)" for seconds in (ours, peer, floor)]
-    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    print(f"| {name} | {due:,} | {' | '.join(cells)} | **{peer / ours:.2f}x** ({spread}) |")
+    median = {runner: statistics.median(seconds) for runner, seconds in times.items()}
+    cells = [f"{due / seconds:.0f} ({seconds:.1f} s)" for seconds in median.values()]
+    for runner in ("visionmill", "threads"):
+        ratios = [b / a for a, b in zip(times[runner], times["Albumentations"], strict=True)]
+        cells.append(f"{statistics.median(ratios):.2f}x ({min(ratios):.1f} to {max(ratios):.1f})")
+    print(f"| {name} | {due:,} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -81,8 +91,8 @@ def main() -> None:
         scratch = Path(name)
         out, mosaics = scratch / "out", make_mosaics(given.coco128, scratch / "mosaics", 64)
         seconds_of(*VISIONMILL, "demo", scratch / "warm-up")
-        print("| Data | Pictures | visionmill | Albumentations | Codec floor | Ratio (range) |")
-        print("|---|---|---|---|---|---|")
+        columns = "Data", "Pictures", "Ours", "On threads", "Peer", "Floor", "Ratio", "On threads"
+        print(f"| {' | '.join(columns)} |\n|---|{'--:|' * (len(columns) - 1)}")
         compare("coco128", given.coco128, out, given.rounds)
         compare(
             "coco128, four times", repeat(given.coco128, scratch / "four", 4), out, given.rounds

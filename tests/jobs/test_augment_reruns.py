@@ -5,11 +5,13 @@ import random
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -293,6 +295,27 @@ def test_kill_9_and_any_number_of_workers_give_the_same_bytes(tmp_path):
     assert run("augment", source, out).returncode == 0
     assert contents(out) == fresh(source, workers=1)
     assert not list(out.glob(".visionmill/tmp/*"))
+
+
+def test_threads_and_processes_give_the_same_bytes(source, out, tmp_path):
+    for executor in ("auto", "threads"):
+        run("augment", source, tmp_path / executor, "--executor", executor, "--workers", 3)
+        assert contents(tmp_path / executor) == contents(out)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked on Linux only")
+@pytest.mark.parametrize("victim", ["parent", "worker"])
+def test_no_worker_outlives_a_kill(victim, tmp_path):
+    source = dataset(tmp_path / "in", train=20)
+    command = [*COMMAND, "augment", source, tmp_path / "out", "-n", "2000", "--workers", "2"]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while not (tmp_path / "out/images").exists() and process.poll() is None:
+            time.sleep(0.01)
+        workers = process.children()
+        (process if victim == "parent" else workers[0]).kill()
+        told = process.communicate(timeout=20)[1]  # the pipe closes once every worker is gone
+    assert len(workers) == 2
+    assert victim == "parent" or (process.returncode == 2 and "a worker was killed" in told)
 
 
 def test_a_second_run_on_one_output_is_refused(source, tmp_path):

@@ -66,7 +66,7 @@ def augment(
     size: Size = None,
     seed: Seed = 0,
     quality: Annotated[int, Option(help="JPEG and WebP quality, 1 to 100.")] = 95,
-    workers: Annotated[int | None, Option(help="Threads; by default one per core.")] = None,
+    workers: Annotated[int | None, Option(help="By default, one per core.")] = None,
     prune: Annotated[bool, Option("--prune", help="Remove outputs whose source is gone.")] = False,
     verify: Annotated[bool, Option("--verify", help="Read all back; mend altered files.")] = False,
     watch: Annotated[bool, Option("--watch", help="Keep going as files arrive.")] = False,
@@ -75,7 +75,7 @@ def augment(
     label_frame: LabelFrame = "upright",
     plugins: Plugins = None,
     backend: Annotated[str, Option(metavar="cpu", help="What does the pixels.")] = "cpu",
-    executor: Annotated[str, Option(metavar="threads", help="Where the work runs.")] = "threads",
+    executor: Annotated[str, Option(metavar="auto|threads", help="Where the work runs.")] = "auto",
     json: Json = False,
     debug: Debug = False,
 ) -> int:

@@ -7,6 +7,7 @@ import dataclasses
 import json
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -108,17 +109,21 @@ def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
-        refresh_per_second=5,
+        auto_refresh=False,  # that takes a thread, and workers are forked
     )
-    task = bar.add_task("")
+    task, drawn_at = bar.add_task(""), 0.0
 
     def update(done: int, total: int) -> None:
+        nonlocal drawn_at
         if done == 0 < total:
             bar.reset(task, total=total)
             bar.start()
         elif 0 < done == total:
             bar.stop()
         bar.update(task, completed=done)
+        if done < total and time.monotonic() - drawn_at > 0.2:
+            bar.refresh()
+            drawn_at = time.monotonic()
 
     try:
         yield update

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
+import itertools
+import multiprocessing
 import os
+import signal
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from concurrent import futures
+from typing import Any, Protocol, TypeVar
 
-from visionmill._runtime.errors import UsageError, suggest, whole_number
+from visionmill._runtime.errors import UsageError, VisionmillError, suggest, whole_number
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -16,6 +23,9 @@ Result = TypeVar("Result")
 MAX_WORKERS = 1024
 # Enough queued work that one slow item does not idle the other workers.
 _QUEUED_PER_WORKER = 8
+_NAMES = ("auto", "threads")
+_PR_SET_PDEATHSIG = 1
+_inherited_work: Callable[[Any], Any]  # set in a forked worker only
 
 
 class Executor(Protocol):
@@ -43,17 +53,71 @@ class Threads:
     def map(
         self, work: Callable[[Item], Result], items: Iterable[Item]
     ) -> Generator[Result, None, None]:
-        pool = ThreadPoolExecutor(self._workers, thread_name_prefix="visionmill")
-        in_flight: deque[Future[Result]] = deque()
+        pool = futures.ThreadPoolExecutor(self._workers, thread_name_prefix="visionmill")
+        return _in_order(pool, work, items, self._workers)
+
+
+class Processes:
+    """Forked workers, for Linux. They inherit `work`; only items and results are pickled."""
+
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+
+    def map(
+        self, work: Callable[[Item], Result], items: Iterable[Item]
+    ) -> Generator[Result, None, None]:
+        items = iter(items)
+        first = list(itertools.islice(items, self._workers))
+        if len(first) < 2:
+            yield from map(work, first)
+            return
+        fork = multiprocessing.get_context("fork")
+        pool = futures.ProcessPoolExecutor(len(first), fork, _start, (work, os.getpid()))
         try:
-            for item in items:
-                in_flight.append(pool.submit(work, item))
-                if len(in_flight) >= self._workers * _QUEUED_PER_WORKER:
-                    yield in_flight.popleft().result()
-            while in_flight:
+            yield from _in_order(
+                pool, _do_inherited_work, itertools.chain(first, items), len(first)
+            )
+        except futures.BrokenExecutor as error:
+            cause = "a worker was killed, perhaps for lack of memory; run again with fewer workers"
+            raise VisionmillError(cause, kind="worker-lost") from error
+
+
+def _in_order(
+    pool: futures.Executor, work: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Generator[Result, None, None]:
+    in_flight: deque[futures.Future[Result]] = deque()
+    try:
+        for item in items:
+            in_flight.append(pool.submit(work, item))
+            if len(in_flight) >= workers * _QUEUED_PER_WORKER:
                 yield in_flight.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        while in_flight:
+            yield in_flight.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start(work: Callable[[Any], Any], parent: int) -> None:
+    global _inherited_work
+    _inherited_work = work
+    # Ctrl-C is for the parent, which stops us in good order; if it is killed, we die with it.
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+    gc.freeze()  # a collection would copy every page of the parent's objects
+
+
+def _do_inherited_work(item: Any) -> Any:
+    return _inherited_work(item)
+
+
+def _can_fork_safely() -> bool:
+    """A child gets no threads, but any lock that one of them held. OpenCV's count too."""
+    opencv = sys.modules.get("cv2")
+    alone = threading.active_count() == 1 and (opencv is None or opencv.getNumThreads() <= 1)
+    return sys.platform == "linux" and alone and not multiprocessing.current_process().daemon
 
 
 def usable_cores() -> int:
@@ -67,10 +131,12 @@ def usable_cores() -> int:
     return max(1, min(cores or 1, -(-quota // period)))
 
 
-def make_executor(name: str = "threads", workers: int | None = None) -> Executor:
-    if name != "threads":
-        raise UsageError(f"there is no executor '{name}'; {suggest(name, ['threads'])}")
-    workers = (
-        usable_cores() if workers is None else whole_number("workers", workers, 0, MAX_WORKERS)
-    )
-    return Threads(workers) if workers > 1 else Serial()
+def make_executor(name: str = "auto", workers: int | None = None) -> Executor:
+    """`auto` takes processes where forking is safe, since threads wait for each other's Python."""
+    if name not in _NAMES:
+        raise UsageError(f"there is no executor '{name}'; {suggest(name, _NAMES)}")
+    if workers is None:
+        workers = usable_cores()
+    if whole_number("workers", workers, 0, MAX_WORKERS) <= 1:
+        return Serial()
+    return Processes(workers) if name == "auto" and _can_fork_safely() else Threads(workers)

@@ -175,7 +175,7 @@ class LocalStorage:
 
     def put(self, key: str, content: bytes) -> None:
         assert self._scratch_numbers is not None, "put() needs claim()"
-        scratch = f"{self._scratch}{os.sep}{next(self._scratch_numbers)}"
+        scratch = f"{self._scratch}{os.sep}{os.getpid()}-{next(self._scratch_numbers)}"
         try:
             folder = self._writable_folder(key)
             _write_new(scratch, content)
@@ -203,7 +203,7 @@ class LocalStorage:
             try:
                 os.makedirs(self._writable_folder(f"{STATE_FOLDER}/lock"), exist_ok=True)
                 lock = held.enter_context(open(self._prefix + f"{STATE_FOLDER}/lock", "ab"))
-                if not _try_lock(lock.fileno()):
+                if not _lock(lock.fileno()):
                     cause = "another run is writing here; wait for it, or choose another output"
                     raise UsageError(cause, file=self.address(), kind="output-in-use")
                 shutil.rmtree(self._scratch, ignore_errors=True)
@@ -253,6 +253,15 @@ def _write_new(path: str, content: bytes) -> None:
             rest = rest[os.write(descriptor, rest) :]
     finally:
         os.close(descriptor)
+
+
+def _lock(descriptor: int) -> bool:
+    """A killed run's workers take a moment to die, and hold its lock until they have."""
+    for _ in range(10):
+        if _try_lock(descriptor):
+            return True
+        time.sleep(0.02)
+    return False
 
 
 def _try_lock(descriptor: int) -> bool:

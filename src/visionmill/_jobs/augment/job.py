@@ -40,7 +40,7 @@ def augment(
     task: Task | None = None,
     label_frame: LabelFrame = "upright",
     backend: str = "cpu",
-    executor: str = "threads",
+    executor: str = "auto",
     stop: threading.Event | None = None,
     on_progress: Callable[[int, int], None] | None = None,
     on_pass: Callable[[AugmentResult], None] | None = None,
@@ -66,6 +66,8 @@ def augment(
     if backend != "cpu":
         raise UsageError(f"there is no backend '{backend}'; {suggest(backend, ['cpu'])}")
     workforce, output = make_executor(executor, workers), open_storage(out)
+    if watch:  # its listener is a thread, so forking is not safe
+        workforce = make_executor("threads", workers)
 
     def open_source() -> Reader:
         reader = open_reader(src, ReadOptions("rgb", label_frame, task))
