@@ -47,24 +47,25 @@ def repeat(coco128: Path, folder: Path, times: int) -> Path:
 
 
 def commands(source: Path, out: Path) -> dict[str, list[object]]:
+    ours = [*VISIONMILL, "augment", source, out, "--workers", WORKERS]
     peer = [sys.executable, HERE / "peer_augment.py"]
     return {
-        "visionmill": [*VISIONMILL, "augment", source, out, "--workers", WORKERS],
-        "threads": [
-            *VISIONMILL,
-            "augment",
+        "visionmill": ours,
+        "visionmill on threads": [*ours, "--executor", "threads"],
+        "Albumentations": [*peer, "albumentations", source, out, WORKERS],
+        "Albumentations with our malloc settings": [
+            *peer,
+            "albumentations+malloc",
             source,
             out,
-            "--workers",
             WORKERS,
-            "--executor=threads",
         ],
-        "Albumentations": [*peer, "albumentations", source, out, WORKERS],
-        "floor": [*peer, "floor", source, out, WORKERS],
+        "Codec floor": [*peer, "floor", source, out, WORKERS],
     }
 
 
-def compare(name: str, source: Path, out: Path, rounds: int) -> None:
+def compare(source: Path, out: Path, rounds: int) -> dict[str, str]:
+    """A column of the table."""
     due = 8 * len(list(source.glob("images/train2017/*.jpg")))
     times: dict[str, list[float]] = {}
     for _ in range(rounds):
@@ -73,17 +74,24 @@ def compare(name: str, source: Path, out: Path, rounds: int) -> None:
             if (written := len(list(out.rglob("*.jpg")))) != due:
                 raise RuntimeError(f"{runner} wrote {written} pictures, not {due}")
             shutil.rmtree(out)
-    median = {runner: statistics.median(seconds) for runner, seconds in times.items()}
-    cells = [f"{due / seconds:.0f} ({seconds:.1f} s)" for seconds in median.values()]
-    for runner in ("visionmill", "threads"):
-        ratios = [b / a for a, b in zip(times[runner], times["Albumentations"], strict=True)]
-        cells.append(f"{statistics.median(ratios):.2f}x ({min(ratios):.1f} to {max(ratios):.1f})")
-    print(f"| {name} | {due:,} | {' | '.join(cells)} |", flush=True)
+    column = {"Pictures written": f"{due:,}"}
+    for runner, seconds in times.items():
+        median = statistics.median(seconds)
+        column[runner] = f"{due / median:.0f}/s ({median:.1f} s)"
+    ours, on_threads, peer, stronger_peer, _ = times.values()
+    for title, faster, slower in (
+        ("**Ratio to Albumentations**", ours, peer),
+        ("The same, on threads", on_threads, peer),
+        ("Ratio to it with our malloc settings", ours, stronger_peer),
+    ):
+        ratios = sorted(b / a for a, b in zip(faster, slower, strict=True))
+        column[title] = f"{statistics.median(ratios):.2f}x ({ratios[0]:.1f} to {ratios[-1]:.1f})"
+    return column
 
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--rounds", type=int, default=5)
+    options.add_argument("--rounds", type=int, default=3)
     options.add_argument("--no-memory", action="store_true")
     given = options.parse_args()
     print(machine())
@@ -91,13 +99,15 @@ def main() -> None:
         scratch = Path(name)
         out, mosaics = scratch / "out", make_mosaics(given.coco128, scratch / "mosaics", 64)
         seconds_of(*VISIONMILL, "demo", scratch / "warm-up")
-        columns = "Data", "Pictures", "Ours", "On threads", "Peer", "Floor", "Ratio", "On threads"
-        print(f"| {' | '.join(columns)} |\n|---|{'--:|' * (len(columns) - 1)}")
-        compare("coco128", given.coco128, out, given.rounds)
-        compare(
-            "coco128, four times", repeat(given.coco128, scratch / "four", 4), out, given.rounds
-        )
-        compare("1080p mosaics", mosaics, out, given.rounds)
+        sets = {
+            "coco128": given.coco128,
+            "coco128, four times": repeat(given.coco128, scratch / "four", 4),
+            "1080p mosaics": mosaics,
+        }
+        columns = [compare(source, out, given.rounds) for source in sets.values()]
+        print(f"| | {' | '.join(sets)} |\n|---|--:|--:|--:|")
+        for row in columns[0]:
+            print(f"| {row} | {' | '.join(column[row] for column in columns)} |", flush=True)
         if given.no_memory:
             return
         more = make_mosaics(given.coco128, scratch / "more", 640)

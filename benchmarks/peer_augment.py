@@ -1,10 +1,10 @@
 """The best script we could write for the same job, and the codec-only floor.
 
-    python peer_augment.py albumentations|floor SRC OUT WORKERS
+    python peer_augment.py albumentations|albumentations+malloc|floor SRC OUT WORKERS
 
 Tuned: crop and rotation are one Affine, noise is grey, JPEG goes through simplejpeg, workers are
-forked after the imports, OpenCV's own threads are off, and glibc keeps freed memory as it does in
-our command. It checks nothing and keeps no ledger.
+forked after the imports, and OpenCV's own threads are off. With +malloc, glibc also keeps freed
+memory, as it does in our command. It checks nothing and keeps no ledger.
 """
 
 import ctypes
@@ -18,11 +18,11 @@ import simplejpeg
 MODE, SOURCE, OUT, WORKERS = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4])
 VARIANTS = 7
 
-if sys.platform == "linux":
+if sys.platform == "linux" and MODE != "albumentations":
     ctypes.CDLL(None).mallopt(-3, 32 << 20)
     ctypes.CDLL(None).mallopt(-1, 64 << 20)
 
-if MODE == "albumentations":
+if MODE != "floor":
     import albumentations as A
     import cv2
 
@@ -53,11 +53,11 @@ def augment(picture: Path) -> None:
     (OUT / "labels" / label.name).write_text(text)
     image = simplejpeg.decode_jpeg(content)
     boxes = np.array(text.split(), np.float32).reshape(-1, 5)[:, [1, 2, 3, 4, 0]]
-    if MODE == "albumentations":
+    if MODE != "floor":
         PIPELINE.set_random_seed(int(picture.stem))
     for number in range(1, VARIANTS + 1):
         pixels = image
-        if MODE == "albumentations":
+        if MODE != "floor":
             result = PIPELINE(image=image, bboxes=boxes)
             pixels = result["image"]
             rows = result["bboxes"].tolist()

@@ -28,6 +28,7 @@ from visionmill._runtime.lazy import lazy
 
 _HALF, _DOUBLE = matrices.scaling(0.5, 0.5), matrices.scaling(2.0, 2.0)
 _UNCHANGED = np.eye(3, 4)
+_FROM_YCC_AND_OFFSET = np.block([[FROM_YCC, np.zeros((3, 1))], [np.eye(4)[3:]]])
 
 
 class PlanarSteps(NamedTuple):
@@ -125,8 +126,7 @@ def _as_planar_colour(track: Track) -> tuple[Array, float, int] | None:
         return None
     if rgb is None:
         return _UNCHANGED, sigma, seed
-    matrix = TO_YCC @ rgb
-    matrix[:, :3] = matrix[:, :3] @ FROM_YCC
+    matrix = TO_YCC @ rgb @ _FROM_YCC_AND_OFFSET
     (_, by_cb, by_cr, _), (cb_by_luma, *_), (cr_by_luma, *_) = matrix.tolist()
     mixes_planes = abs(by_cb) + abs(by_cr) + abs(cb_by_luma) + abs(cr_by_luma) > 1e-6
     return None if mixes_planes else (matrix, sigma, seed)
@@ -135,14 +135,20 @@ def _as_planar_colour(track: Track) -> tuple[Array, float, int] | None:
 def _paint(planes: Planes, padding: Padding, spare: Planes) -> None:
     outside = rings.rasterise([padding.ring], planes.luma.shape[::-1], outside=True)
     _repeat_odd_edges(outside, *planes.size)
-    # A block that is half padding or more takes the padding's chroma.
-    blocks = halve(outside[:, :, None]) & 128
-    masks = outside, blocks, blocks
-    for plane, solid, mask, level in zip(
-        planes[:3], spare[:3], masks, _in_ycc(padding.fill), strict=True
-    ):
-        solid.fill(level)
-        cv2.copyTo(solid, mask, plane)
+    level, *chroma = _in_ycc(padding.fill)
+    _fill(planes.luma, outside, level, spare.luma)
+    # Each 2 x 2 block goes by its first pixel, the low byte of a pair.
+    blocks = outside[::2].view("<u2").astype(np.uint8)
+    for plane, solid, value in zip(planes[1:3], spare[1:3], chroma, strict=True):
+        _fill(plane, blocks, value, solid)
+
+
+def _fill(plane: Array, where: Array, level: int, spare: Array) -> None:
+    if level == 0:
+        cv2.subtract(plane, where, plane)
+    else:
+        spare.fill(level)
+        cv2.copyTo(spare, where, plane)
 
 
 @functools.lru_cache

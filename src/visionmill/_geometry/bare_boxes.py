@@ -30,7 +30,10 @@ _UNIT_OUTLINES = {
     "ellipse": _superellipse(2),
     "corners": np.array(rings.rectangle(-1, -1, 1, 1), np.float64),
 }
-_UNIT_AREAS = {rule: rings.signed_area(ring.tolist()) for rule, ring in _UNIT_OUTLINES.items()}
+_UNIT_RINGS: dict[str, rings.Ring] = {
+    rule: [(x, y) for x, y in outline.tolist()] for rule, outline in _UNIT_OUTLINES.items()
+}
+_UNIT_AREAS = {rule: rings.signed_area(ring) for rule, ring in _UNIT_RINGS.items()}
 
 
 def outlines(boxes: Array, rule: BoxRule) -> Array:
@@ -63,33 +66,39 @@ def move_boxes(boxes: Array, mapping: Mapping, rule: BoxRule) -> tuple[Array, Ar
     """The moved boxes, and the share of each that is still seen. The mapping has a matrix."""
     matrix, support = mapping.matrix, mapping.support
     assert matrix is not None
-    boxes = boxes.astype(np.float64)
     if matrices.keeps_axes(matrix):
         if rings.is_upright_rectangle(support):
-            return _move_upright(boxes, matrix, rings.bounds(support))
+            return _move_upright(boxes.astype(np.float64), matrix, rings.bounds(support))
         rule = "corners"
-    centres, halves = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
-    planes = rings.half_planes(support)
-    # Two more "planes" are the matrix's rows: they measure the output's x and y.
-    measures = np.array([matrix[:3], matrix[3:6], *planes]).T
-    q = _DUAL_EXPONENT[rule]
-    reach = (halves**q @ abs(measures[:2]) ** q) ** (1 / q)
-    middle = centres @ measures[:2] + measures[2]
-    low, high = middle - reach, middle + reach
-    moved = np.concatenate([low[:, :2], high[:, :2]], axis=1)
-    area = halves[:, 0] * halves[:, 1] * _UNIT_AREAS[rule]
-    share = ((high[:, 2:].min(axis=1) > 0) & (area > 0)).astype(np.float64)
-    crosses = low[:, 2:] < -rings.SLACK
-    by_outline = crosses.any(axis=1) if matrices.is_affine(matrix) else True
-    for row in (share * by_outline).nonzero()[0].tolist():
-        ring = (centres[row] + _UNIT_OUTLINES[rule] * halves[row]).tolist()
-        for plane, crossed in zip(planes, crosses[row].tolist(), strict=True):
-            if crossed:
-                ring = rings.clip(ring, plane)
-        share[row] = rings.signed_area(ring) / area[row]
-        if ring:
-            moved[row] = rings.bounds(rings.transform(ring, matrix))
-    return moved, share
+    # Plain Python: for a picture's few boxes, NumPy's cost per call outweighs its speed.
+    planes, q = rings.half_planes(support), _DUAL_EXPONENT[rule]
+    a, b, c, d, e, f = matrix[:6]
+    is_affine, rows = matrices.is_affine(matrix), []
+    for left, top, right, bottom in boxes.tolist():
+        x, y = (left + right) / 2, (top + bottom) / 2
+        wide, high = right - x, bottom - y
+        # The outline stays the unit one; the support's edges are brought to it.
+        whole = ring = _UNIT_RINGS[rule] if wide and high else ()
+        for across, down, offset in planes:
+            u, v, height = across * wide, down * high, across * x + down * y + offset
+            if height < abs(u) + abs(v) and height < _norm(u, v, q) - rings.SLACK:
+                ring = rings.clip(ring, (u, v, height))
+        if not ring:
+            rows.append((0.0, 0.0, 0.0, 0.0, 0.0))
+        elif ring is whole and is_affine:
+            x, y = a * x + b * y + c, d * x + e * y + f
+            wide, high = _norm(a * wide, b * high, q), _norm(d * wide, e * high, q)
+            rows.append((x - wide, y - high, x + wide, y + high, 1.0))
+        else:
+            placed = matrices.compose(matrices.affine(wide, 0, x, 0, high, y), matrix)
+            share = rings.signed_area(ring) / _UNIT_AREAS[rule]
+            rows.append((*rings.bounds(rings.transform(ring, placed)), share))
+    table = np.array(rows)
+    return table[:, :4], table[:, 4]
+
+
+def _norm(u: float, v: float, q: float) -> float:
+    return float((abs(u) ** q + abs(v) ** q) ** (1 / q))
 
 
 def _move_upright(

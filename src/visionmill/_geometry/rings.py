@@ -144,13 +144,18 @@ def _crossings(rings: Iterable[Ring | Array], size: Size) -> Iterator[Array]:
             yield _row_crossings(ring, size)
             continue
         # Inside the frame, a straight edge's crossings are evenly spaced indices.
-        points = [(float(x) - _CENTRE, float(y) - _CENTRE) for x, y in ring]
-        for (x0, y0), (x1, y1) in zip(points, points[1:] + points[:1], strict=True):
+        x0, y0 = float(ring[-1][0]) - _CENTRE, float(ring[-1][1]) - _CENTRE
+        for x, y in ring:
+            x1, y1 = float(x) - _CENTRE, float(y) - _CENTRE
             top, bottom = max(0, math.ceil(min(y0, y1))), min(height, math.ceil(max(y0, y1)))
             if top < bottom:
                 slope = (x1 - x0) / (y1 - y0)
-                first = top * width + x0 + slope * (top - y0)
-                yield np.arange(bottom - top) * (width + slope) + first
+                first, step = top * width + x0 + slope * (top - y0), width + slope
+                if abs(step) > 1:
+                    yield np.arange(first, first + step * (bottom - top - 0.5), step)
+                else:
+                    yield np.arange(bottom - top) * step + first
+            x0, y0 = x1, y1
 
 
 def _row_crossings(ring: Ring | Array, size: Size) -> Array:
