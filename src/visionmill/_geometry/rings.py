@@ -139,7 +139,7 @@ def rasterise(rings: Iterable[Ring | Array], size: Size, *, outside: bool = Fals
 def _crossings(rings: Iterable[Ring | Array], size: Size) -> Iterator[Array]:
     """Where the rings cross the rows of pixel centres, as fractional flat indices."""
     width, height = size
-    for ring in rings:
+    for ring in filter(len, rings):
         if len(ring) > _FEW_POINTS or not all(-0.4 < x < width + 0.4 for x, _ in ring):
             yield _row_crossings(ring, size)
             continue
