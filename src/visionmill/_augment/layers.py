@@ -114,15 +114,13 @@ def map_of(
     dtype = np.result_type(*present, np.min_scalar_type(fill)) if fill else np.result_type(*present)
     if dtype.kind == "f" and name == "semantic":  # NumPy's answer for uint64 with a sign
         dtype = np.dtype(np.int64)
+    if len(layers) == 1 and not layers[0]._covers:
+        return resample_map(present[0].astype(dtype, copy=False), layers[0]._chain, fill)
     result = np.full(layers[0]._chain.size[::-1], fill, dtype)
     for layer, values in zip(layers, maps, strict=True):
-        if values is None or not layer._leads:
-            continue
-        chain = layer._chain
-        moved = resample_map(values.astype(dtype, copy=False), chain, fill)
-        if len(layers) == 1 and not layer._covers:
-            return moved
-        np.copyto(result, moved, where=seen_by(layer))
+        if values is not None and layer._leads:
+            moved = resample_map(values.astype(dtype, copy=False), layer._chain, fill)
+            np.copyto(result, moved, where=seen_by(layer))
     return result
 
 

@@ -65,9 +65,9 @@ def augment(
         raise UsageError(f"interval must be above 0 seconds, not {interval}")
     if backend != "cpu":
         raise UsageError(f"there is no backend '{backend}'; {suggest(backend, ['cpu'])}")
+    if watch and executor == "auto":  # its listener is a thread, so forking is not safe
+        executor = "threads"
     workforce, output = make_executor(executor, workers), open_storage(out)
-    if watch:  # its listener is a thread, so forking is not safe
-        workforce = make_executor("threads", workers)
 
     def open_source() -> Reader:
         reader = open_reader(src, ReadOptions("rgb", label_frame, task))
