@@ -33,6 +33,8 @@ if _TYPE_CHECKING:
     from visionmill._loading.batch import Batch as Batch
     from visionmill._loading.loader import Loader as Loader
     from visionmill._model.instances import Instances as Instances
+    from visionmill._model.links import Camera as Camera
+    from visionmill._model.links import Link as Link
     from visionmill._model.sample import Sample as Sample
     from visionmill._model.sample import View as View
     from visionmill._model.shapes import Mask as Mask
@@ -45,6 +47,7 @@ if _TYPE_CHECKING:
     from visionmill._runtime.errors import VisionmillError as VisionmillError
     from visionmill._runtime.errors import VisionmillWarning as VisionmillWarning
 
+_MODULES = ("ops",)
 _HOMES = {
     name: module
     for module, names in {
@@ -70,6 +73,7 @@ _HOMES = {
         "_loading.batch": "Batch",
         "_loading.loader": "Loader",
         "_model.instances": "Instances",
+        "_model.links": "Camera Link",
         "_model.sample": "Sample View",
         "_model.shapes": "Mask Polygon",
         "_runtime.errors": "InputError OutputError Problem RecipeError UsageError VisionmillError "
@@ -81,12 +85,12 @@ _HOMES = {
 if not _TYPE_CHECKING:  # a type checker would take any misspelt name for one of these
 
     def __getattr__(name: str) -> object:
-        if name == "ops":
-            return _import_module("visionmill.ops")
+        if name in _MODULES:
+            return _import_module(f"visionmill.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'visionmill' has no attribute '{name}'")
         value = globals()[name] = getattr(_import_module(f"visionmill.{_HOMES[name]}"), name)
         return value
 
     def __dir__() -> list[str]:
-        return sorted(["__version__", "ops", *_HOMES])
+        return sorted(["__version__", *_MODULES, *_HOMES])

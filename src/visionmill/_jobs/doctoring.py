@@ -35,6 +35,20 @@ _EXTRAS = {
     "torch": ["torch"],
     "jax": ["jax"],
     "hf": ["timm", "torch", "transformers"],
+    "train": [
+        "nvidia-ml-py",
+        "onnx",
+        "onnxruntime",
+        "onnxscript",
+        "safetensors",
+        "tensorboard",
+        "timm",
+        "torch",
+    ],
+    "tensorflow": ["tensorflow"],
+    "video": ["av", "pyarrow", "scipy"],
+    "raw": ["rawpy"],
+    "ray": ["ray"],
 }
 
 

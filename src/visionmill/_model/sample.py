@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike
 from visionmill._model.boxes import to_corners
 from visionmill._model.drawing import draw_labels, to_png
 from visionmill._model.instances import NO_INSTANCES, Instances, column
+from visionmill._model.links import Camera, Link
+from visionmill._model.sensor import Sensor
 from visionmill._model.shapes import Mask, Polygon
 from visionmill._runtime.arrays import (
     PIXEL_TYPES,
@@ -45,12 +47,16 @@ class View:
     pixels: `H x W x C`, RGB; uint8, uint16, or float32 from 0 to 1. It is not copied.
     semantic: `H x W` whole numbers, a class per pixel.
     depth: `H x W` float32 or uint16; 0 is unknown.
+    camera: where points in space are seen.
+    sensor: for a RAW picture, what `develop` needs.
     """
 
     pixels: Array | Encoded
     instances: Instances = NO_INSTANCES
     semantic: Array | None = field(default=None, kw_only=True)
     depth: Array | None = field(default=None, kw_only=True)
+    camera: Camera | None = field(default=None, kw_only=True)
+    sensor: Sensor | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not hasattr(self.pixels, "decode") or isinstance(self.pixels, bytes):
@@ -84,13 +90,25 @@ class View:
 
     @classmethod
     def _unchecked(
-        cls, pixels: Array, instances: Instances, semantic: Array | None, depth: Array | None
+        cls,
+        pixels: Array | Encoded,
+        instances: Instances,
+        semantic: Array | None,
+        depth: Array | None,
+        camera: Camera | None = None,
+        sensor: Sensor | None = None,
     ) -> View:
         """For our own results, which are right by construction."""
         view = object.__new__(cls)
         arrays = {"pixels": pixels, "semantic": semantic, "depth": depth}
-        view.__dict__.update(all_read_only(arrays), instances=instances)
+        view.__dict__.update(
+            all_read_only(arrays), instances=instances, camera=camera, sensor=sensor
+        )
         return view
+
+    def _with(self, **changes: Any) -> View:
+        """Unchecked; every field that is not named is carried over."""
+        return View._unchecked(**{name: getattr(self, name) for name in _VIEW_FIELDS} | changes)
 
     def _checked_map(self, name: str, kinds: str) -> Array:
         values = np.asarray(getattr(self, name))
@@ -101,6 +119,9 @@ class View:
         return read_only(values)
 
 
+_VIEW_FIELDS = tuple(each.name for each in fields(View))
+
+
 @dataclass(frozen=True, eq=False)
 class Sample:
     """What a recipe draws for once: a key and named views. A photo has one view.
@@ -108,12 +129,14 @@ class Sample:
     Samples never change. `image`, `instances`, `semantic`, `depth` and `size` are shortcuts to
     the only view.
 
+    links: flow and disparity between its views, by name.
     labels: the classes of the picture as a whole, each with its weight; mixing shares it out.
     attributes: what its file says about the picture, such as COCO's `id`.
     """
 
     key: str
     views: Mapping[str, View]
+    links: Mapping[str, Link] = field(default_factory=dict, kw_only=True)
     labels: Mapping[int, float] = field(default_factory=dict, kw_only=True)
     attributes: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
 

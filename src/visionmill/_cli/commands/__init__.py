@@ -11,10 +11,20 @@ from visionmill._cli.commands import (
     packing,
     predicting,
     setup,
+    training,
+    windowing,
 )
 
-COMMANDS: list[Callable[..., int]] = [
-    command
-    for group in (augmenting, datasets, checking, packing, feeding, chipping, predicting, setup)
-    for command in group.COMMANDS
-]
+_GROUPS = (
+    augmenting,
+    datasets,
+    checking,
+    packing,
+    feeding,
+    windowing,
+    chipping,
+    training,
+    predicting,
+    setup,
+)
+COMMANDS: list[Callable[..., int]] = [command for group in _GROUPS for command in group.COMMANDS]

@@ -1,0 +1,5 @@
+"""The `train` command."""
+
+from collections.abc import Callable
+
+COMMANDS: list[Callable[..., int]] = []
