@@ -140,7 +140,7 @@ def _halved(image: Array, level: int) -> Array:
 
 def _with_pixels(sample: Sample, pixels: Array | Encoded) -> Sample:
     ((name, view),) = sample.views.items()
-    changed = View._unchecked(pixels, view.instances, view.semantic, view.depth)  # type: ignore[arg-type]
+    changed = view._with(pixels=pixels)
     return Sample(sample.key, {name: changed}, labels=sample.labels, attributes=sample.attributes)
 
 

@@ -16,7 +16,7 @@ _BLOCK = 1 << 20  # GDAL asks for a tile, or a few bytes, at a time
 _BLOCKS_KEPT = 24
 
 
-class Bucket(FileContainer):  # type: ignore[misc]
+class Bucket(FileContainer):
     def __init__(self, folder: Storage) -> None:
         self._folder = folder
         self._sizes: dict[str, int | None] = {}
