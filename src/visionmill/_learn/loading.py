@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import os
 import re
+import tempfile
 
+from visionmill._learn.bundle_detector import BundleDetector
 from visionmill._learn.class_names import Names, read_names
 from visionmill._learn.detector import Detector
 from visionmill._learn.function_detector import Function, FunctionDetector
 from visionmill._learn.hub_detector import HubDetector
 from visionmill._learn.onnx_detector import OnnxDetector
 from visionmill._learn.recognising import LAYOUTS
+from visionmill._learn.session import Session
+from visionmill._learn.training.bundle import BUNDLE_FILE, BUNDLE_KEY, LARGEST_BUNDLE
 from visionmill._runtime.errors import InputError, UsageError, suggest, whole_number
+from visionmill._runtime.storage import is_remote, open_storage, write_file
+from visionmill._scenes.files import File
 
 Model = str | os.PathLike[str] | Function | Detector
 _DEVICES = ("auto", "cpu", "cuda")
@@ -42,11 +48,49 @@ def load_detector(
     if path.lower().endswith(_PICKLES):
         cause = "a PyTorch checkpoint can run code, and is not loaded; export it to ONNX"
         raise InputError(cause, file=path, kind="bad-model")
+    if is_remote(path):
+        with tempfile.TemporaryDirectory(prefix="visionmill-") as folder:
+            return _onnx_detector(_fetched(path, folder, device), names, layout, side)
+    if not os.path.isfile(os.path.join(path, "config.json")) and os.path.isfile(
+        bundled := os.path.join(path, BUNDLE_FILE)
+    ):
+        path = bundled
     if os.path.isfile(path):
-        return OnnxDetector(path, names, layout, side, device)
+        return _onnx_detector(Session(path, device), names, layout, side)
     # A mistyped path must not go out to the hub.
     is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not path.lower().endswith(".onnx")
     if os.path.isfile(os.path.join(path, "config.json")) or (is_name and not os.path.exists(path)):
         return HubDetector(path, names, side, device)
     cause = "there is no such model; give an ONNX file, or a Hugging Face folder or owner/name"
+    if os.path.isdir(os.path.join(path, "checkpoints")):
+        cause = "this is a training run; `visionmill export RUN MODEL` makes a model of it"
     raise UsageError(cause, file=path, kind="no-model")
+
+
+def _onnx_detector(
+    session: Session, names: Names | None, layout: str | None, side: int | None
+) -> Detector:
+    kind = BundleDetector if BUNDLE_KEY in session.metadata else OnnxDetector
+    return kind(session, names, layout, side)
+
+
+class _FetchedSession(Session):
+    """It goes by its address in the bucket, and outlives its copy on the disk."""
+
+    def __init__(self, copy: str, address: str, device: str) -> None:
+        try:
+            super().__init__(copy, device)
+        except InputError as error:
+            raise InputError(error.cause, file=address, kind=error.kind) from error
+        self._digest, self.file = super().digest(), address
+
+    def digest(self) -> str:
+        return self._digest
+
+
+def _fetched(address: str, folder: str, device: str) -> Session:
+    if open_storage(address).kind() == "folder":
+        address = f"{address.rstrip('/')}/{BUNDLE_FILE}"
+    copy = os.path.join(folder, BUNDLE_FILE)
+    write_file(copy, File.at(address).read(LARGEST_BUNDLE))
+    return _FetchedSession(copy, address, device)

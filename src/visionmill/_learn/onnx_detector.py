@@ -34,10 +34,10 @@ _FEEDS = {
 
 class OnnxDetector(Detector):
     def __init__(
-        self, file: str, names: Names | None, family: str | None, side: int | None, device: str
+        self, session: Session, names: Names | None, family: str | None, side: int | None
     ) -> None:
-        self.name, self._side = file, side
-        session = self._session = Session(file, device)
+        file = self.name = session.file
+        self._session, self._side = session, side
         self.device, self.bands, metadata = session.device, session.bands, session.metadata
         if side and session.size not in (None, (side, side)):
             cause = f"its input is fixed at {session.size}, so input_size cannot be {side}"

@@ -1,0 +1,1 @@
+"""Trainable detectors, their loop, checkpoints and export. Most modules here import PyTorch."""
