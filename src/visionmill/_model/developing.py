@@ -1,0 +1,62 @@
+"""From a camera's linear values to sRGB: the inverse of unprocessing, step by step."""
+
+from __future__ import annotations
+
+import cv2
+import numpy as np
+
+from visionmill._model import bayer
+from visionmill._model.sensor import Sensor
+from visionmill._runtime.arrays import Array, white
+
+GAMMA = 2.2
+HIGHLIGHT = 0.9  # the mean of the bands above which unprocessing eases off the gains
+_BISECTIONS = 14
+
+
+def inverse_gains(sensor: Sensor) -> Array:
+    return np.array([1 / sensor.red_gain, 1, 1 / sensor.blue_gain]) / sensor.rgb_gain
+
+
+def highlight_share(mean: Array) -> Array:
+    """0 up to `HIGHLIGHT`, rising to 1 on white."""
+    return np.square(np.maximum(mean - HIGHLIGHT, 0) / (1 - HIGHLIGHT))
+
+
+def developed(image: Array, sensor: Sensor, *, brighten: bool = True) -> Array:
+    """uint8 sRGB, with a pixel for each site of a mosaic."""
+    bayer.check_bands(image, sensor, "the picture")
+    linear = image.astype(np.float32, copy=False)
+    if sensor.pattern is not None:
+        linear = bayer.demosaic(linear, sensor.pattern)
+    gains = inverse_gains(sensor)
+    balanced = cv2.transform(linear, np.diag(1 / (gains * sensor.brightness * white(image))))
+    _restore_highlights(balanced.reshape(-1, 3), gains.astype(np.float32))
+    exposure = 1 if brighten else sensor.brightness
+    rgb = cv2.transform(np.minimum(balanced, 1, out=balanced), np.array(sensor.cam2rgb) * exposure)
+    # fmax also turns NaN into black.
+    toned = np.power(np.minimum(np.fmax(rgb, 0, out=rgb), 1, out=rgb), np.float32(1 / GAMMA))
+    toned *= toned * (3 - 2 * toned)
+    return np.reshape(cv2.convertScaleAbs(toned.reshape(len(toned), -1), None, 255), toned.shape)
+
+
+def for_display(image: Array, sensor: Sensor | None) -> Array:
+    """A RAW picture developed, at the size that its labels are for; any other as it is."""
+    if sensor is None or image.shape[2] != sensor._bands:
+        return image
+    shown = developed(image, sensor)
+    if sensor.packed:
+        shown = cv2.resize(shown, image.shape[1::-1], interpolation=cv2.INTER_AREA)
+    return shown
+
+
+def _restore_highlights(pixels: Array, gains: Array) -> None:
+    """Highlights took only part of the gains. That part depends on the answer, so it is sought."""
+    third = np.full(3, 1 / 3, np.float32)
+    bright = np.flatnonzero(pixels @ third > HIGHLIGHT)
+    values, excess = pixels[bright].T.copy(), np.maximum(1 / gains - 1, 0)[:, None]
+    share = np.full(len(bright), 0.5, np.float32)
+    for halving in range(2, 2 + _BISECTIONS):
+        due = highlight_share(third @ (values / (1 + share * excess)))
+        share += np.copysign(np.float32(0.5**halving), due - share)
+    pixels[bright] = (values / (1 + share * excess)).T
