@@ -1,0 +1,1 @@
+"""Parts of a training loop, shared by our trainers and offered for users' own."""

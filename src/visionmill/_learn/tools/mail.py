@@ -1,0 +1,122 @@
+"""Telling someone by mail that a run has ended."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import re
+import smtplib
+import ssl
+from collections.abc import Sequence
+from dataclasses import dataclass
+from email.message import EmailMessage
+from email.utils import formatdate, make_msgid
+
+from visionmill._runtime.errors import UsageError, excerpt, suggest, whole_number
+
+PASSWORD_VARIABLE = "VISIONMILL_SMTP_PASSWORD"
+_PORTS = {"starttls": 587, "ssl": 465, "none": 25}
+_ADDRESS = re.compile(r"[\w.!#$%&'*+/=?^`{|}~-]{1,64}@[\w.-]{1,255}")
+_TIMEOUT_SECONDS = 20
+_MAX_SUBJECT = 200
+
+
+@dataclass(frozen=True)
+class MailSettings:
+    """An SMTP server and whom to write to. The password is read from VISIONMILL_SMTP_PASSWORD.
+
+    to: an address, several with commas between them, or a list.
+    sender: by default the first of `to`.
+    security: `starttls`, `ssl` or `none`; the port is by default 587, 465 or 25 to match.
+    user: the name to log in with, if the server wants one.
+    """
+
+    host: str
+    to: str | Sequence[str]
+    sender: str | None = None
+    security: str = "starttls"
+    port: int | None = None
+    user: str | None = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(
+            r"[\w.-]+|[0-9a-fA-F]*:[0-9a-fA-F:]*:[0-9a-fA-F.]*", str(self.host or "")
+        ):
+            # It is not shown, since an address may hold a password.
+            raise UsageError("the mail host must be a name such as smtp.example.org, with no port")
+        if self.security not in _PORTS:
+            cause = f"there is no mail security {excerpt(self.security)}"
+            raise UsageError(f"{cause}; {suggest(self.security, _PORTS)}")
+        if self.port is not None:
+            whole_number("the mail port", self.port, 1, 65535)
+        if not _recipients(self):
+            raise UsageError("mail needs at least one address in `to`")
+        for address in (*_recipients(self), *filter(None, [self.sender])):
+            if not _ADDRESS.fullmatch(str(address)):
+                raise UsageError(f"{excerpt(address)} is no mail address like name@example.org")
+        if self.user and self.security == "none":
+            raise UsageError("a login would send the password in the clear; use starttls or ssl")
+
+
+def send_mail(
+    settings: MailSettings, subject: str, body: str = "", *, log: logging.Logger | None = None
+) -> bool:
+    """Whether the server took it for all recipients. A failure is logged, and never raised."""
+    try:
+        refused = _deliver(settings, _message(settings, subject, body))
+        reason = f"the server refused {', '.join(refused)}" if refused else ""
+    except smtplib.SMTPAuthenticationError as error:  # the reply may quote what was sent
+        reason = f"the login was refused ({error.smtp_code}); check `user` and {PASSWORD_VARIABLE}"
+    except UnicodeError:  # its text would quote the password
+        reason = "the host, user or password holds a character that SMTP cannot carry"
+    except Exception as error:
+        reason = str(error) or type(error).__name__
+        if password := os.environ.get(PASSWORD_VARIABLE):
+            reason = reason.replace(password, "***")
+    if reason:
+        (log or logging.getLogger("visionmill")).warning("The mail was not sent: %s", reason)
+    return not reason
+
+
+def _recipients(settings: MailSettings) -> list[str]:
+    given = settings.to.split(",") if isinstance(settings.to, str) else settings.to or ()
+    return [address for each in given if (address := str(each).strip())]
+
+
+def _message(settings: MailSettings, subject: str, body: str) -> EmailMessage:
+    message, to = EmailMessage(), _recipients(settings)
+    line = " ".join("".join(c if c.isprintable() else " " for c in str(subject)).split())
+    # The email package decodes =?...?= in what it is given, and a line break could hide there.
+    message["Subject"] = line[:_MAX_SUBJECT].replace("=?", "= ?")
+    message["From"], message["To"] = settings.sender or to[0], ", ".join(to)
+    message["Date"] = formatdate(localtime=True)
+    message["Message-ID"] = make_msgid(domain="visionmill.invalid")
+    message.set_content(str(body).encode(errors="replace").decode(), cte="quoted-printable")
+    return message
+
+
+def _deliver(settings: MailSettings, message: EmailMessage) -> list[str]:
+    password = os.environ.get(PASSWORD_VARIABLE, "")
+    if settings.user and not password:
+        raise UsageError(f"there is a `user`, but {PASSWORD_VARIABLE} is not set")
+    host, port, to = (
+        settings.host,
+        settings.port or _PORTS[settings.security],
+        _recipients(settings),
+    )
+    server: smtplib.SMTP
+    if settings.security == "ssl":
+        context = ssl.create_default_context()
+        server = smtplib.SMTP_SSL(host, port, timeout=_TIMEOUT_SECONDS, context=context)
+    else:
+        server = smtplib.SMTP(host, port, timeout=_TIMEOUT_SECONDS)
+    with contextlib.closing(server):
+        if settings.security == "starttls":
+            server.starttls(context=ssl.create_default_context())
+        if settings.user:
+            server.login(settings.user, password)
+        refused = server.send_message(message, settings.sender or to[0], to)
+        with contextlib.suppress(OSError):  # the mail is taken by now
+            server.quit()
+    return list(refused)
