@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from visionmill._model.boxes import to_corners
 from visionmill._model.drawing import draw_labels, to_png
 from visionmill._model.instances import NO_INSTANCES, Instances, column
-from visionmill._model.links import Camera, Link
+from visionmill._model.links import Camera, Link, check_links
 from visionmill._model.sensor import Sensor
 from visionmill._model.shapes import Mask, Polygon
 from visionmill._runtime.arrays import (
@@ -63,6 +63,8 @@ class View:
             object.__setattr__(self, "pixels", _checked_image(self.pixels))
         if not isinstance(self.instances, Instances):
             raise InputError("a view's objects must be a vm.Instances")
+        if self.camera is not None and not isinstance(self.camera, Camera):
+            raise InputError("a view's camera must be a vm.Camera")
         if self.semantic is not None:
             object.__setattr__(self, "semantic", self._checked_map("semantic", "iu"))
         if self.depth is not None:
@@ -144,6 +146,9 @@ class Sample:
         if not self.views or not all(isinstance(view, View) for view in self.views.values()):
             raise InputError("a sample needs a mapping of names to one or more View objects")
         object.__setattr__(self, "views", dict(self.views))
+        if self.links:
+            object.__setattr__(self, "links", dict(self.links))
+            check_links(self.links, {name: v.size for name, v in self.views.items()}, self.key)
 
     @classmethod
     def from_arrays(
