@@ -4,6 +4,7 @@ Run it after adding or changing an op: `python docs/make_pictures.py`.
 """
 
 import inspect
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ GROUPS = {
     "Geometry": ("framing", "turning", "distortion"),
     "Colour": ("tone", "colour"),
     "Effects": ("grain", "detail", "erasing", "weather"),
+    "ISP filters": ("isp",),
     "Several samples": ("mixing",),
     "Control": ("control",),
 }
@@ -76,6 +78,15 @@ SHOWN: dict[str, dict[str, Any]] = {
     "coarse_dropout": {"holes": 5},
     "erasing": {"area": 0.2},
     "fog": {"density": 0.6},
+    "isp_exposure": {"stops": (-1, -1)},
+    "isp_gamma": {"gamma": 0.5},
+    "isp_sharpen": {"factor": 6},
+    "isp_denoise": {"strength": 0.6},
+    "isp_tone": {"slopes": (0.5, 0.5, 0.5, 2, 2, 2, 0.5, 0.5)},
+    "isp_contrast": {"amount": (1, 1)},
+    "isp_saturation": {"amount": 1},
+    "isp_desaturate": {"amount": 0.8},
+    "isp_white_balance": {"green": 0.85, "blue": 0.65},
     "mosaic": {"center": 0.5},
     "copy_paste": {"share": 1},
     "sequential": {"ops": _FLIP_AND_GREY},
@@ -113,7 +124,7 @@ def updated(page: str) -> str:
 def _row(kind: type[ops.Op]) -> str:
     common = ops.Op._fields()
     parameters = [
-        f"`{name}` (required)" if field.is_required() else f"`{name}={field.default!r}`"
+        f"`{name}` (required)" if field.is_required() else f"`{name}={_short(field.default)}`"
         for name, field in kind._fields().items()
         if name not in common or field.default != common[name].default
     ]
@@ -125,6 +136,10 @@ def _row(kind: type[ops.Op]) -> str:
         _takes(kind),
     )
     return f"| {' | '.join(cells)} |"
+
+
+def _short(value: Any) -> str:
+    return re.sub(r"(\.\d{3})\d+", r"\1", repr(value))
 
 
 def _takes(kind: type[ops.Op]) -> str:

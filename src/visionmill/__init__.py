@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from visionmill._version import __version__ as __version__
 
 if _TYPE_CHECKING:
+    from visionmill import isp as isp
     from visionmill import ops as ops
     from visionmill._adapters.compose import Compose as Compose
     from visionmill._augment.plan import Plan as Plan
@@ -32,6 +33,7 @@ if _TYPE_CHECKING:
     from visionmill._jobs.split.job import split as split
     from visionmill._loading.batch import Batch as Batch
     from visionmill._loading.loader import Loader as Loader
+    from visionmill._loading.replay.pool import ReplayPool as ReplayPool
     from visionmill._model.instances import Instances as Instances
     from visionmill._model.links import Camera as Camera
     from visionmill._model.links import Link as Link
@@ -47,7 +49,10 @@ if _TYPE_CHECKING:
     from visionmill._runtime.errors import VisionmillError as VisionmillError
     from visionmill._runtime.errors import VisionmillWarning as VisionmillWarning
 
-_MODULES = ("ops",)
+_MODULES = (
+    "isp",
+    "ops",
+)
 _HOMES = {
     name: module
     for module, names in {
@@ -72,6 +77,7 @@ _HOMES = {
         "_jobs.split.job": "split",
         "_loading.batch": "Batch",
         "_loading.loader": "Loader",
+        "_loading.replay.pool": "ReplayPool",
         "_model.instances": "Instances",
         "_model.links": "Camera Link",
         "_model.sample": "Sample View",

@@ -43,6 +43,18 @@ from visionmill._augment.ops.framing import (
     ShortestSide,
 )
 from visionmill._augment.ops.grain import GaussianNoise, ISONoise, SaltAndPepper
+from visionmill._augment.ops.isp import (
+    ISPColorMatrix,
+    ISPContrast,
+    ISPDenoise,
+    ISPDesaturate,
+    ISPExposure,
+    ISPGamma,
+    ISPSaturation,
+    ISPSharpen,
+    ISPTone,
+    ISPWhiteBalance,
+)
 from visionmill._augment.ops.mixing import CopyPaste, CutMix, MixUp, Mosaic
 from visionmill._augment.ops.tone import (
     CLAHE,
@@ -100,6 +112,16 @@ __all__ = [
     "GridDistortion",
     "HorizontalFlip",
     "ISONoise",
+    "ISPColorMatrix",
+    "ISPContrast",
+    "ISPDenoise",
+    "ISPDesaturate",
+    "ISPExposure",
+    "ISPGamma",
+    "ISPSaturation",
+    "ISPSharpen",
+    "ISPTone",
+    "ISPWhiteBalance",
     "Invert",
     "JpegDamage",
     "LensDistortion",
