@@ -1,0 +1,146 @@
+"""Flow and disparity files, as values with their validity."""
+
+from __future__ import annotations
+
+import struct
+from typing import Literal
+
+import cv2
+import numpy as np
+
+from visionmill._codecs import float_maps
+from visionmill._codecs.float_maps import broken
+from visionmill._runtime.arrays import Array
+from visionmill._runtime.errors import InputError, UsageError
+
+Kind = Literal["flow", "disparity"]
+OutOfRange = Literal["error", "invalid"]
+Field = tuple[Array, Array]  # float32 values, which are 0 where invalid; and booleans
+
+MAX_MAP_BYTES = 3100 << 20
+KITTI_SCALES = {"flow": 64.0, "disparity": 256.0}
+FILE_TYPES = {"flow": ("flo", "png", "pfm"), "disparity": ("png", "pfm")}
+_PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
+_PNG_GREY, _PNG_RGB = 0, 2
+_MOST_DEFLATED = 1040  # no zlib stream unpacks to more than this many times its size
+_LARGEST_KNOWN = 1e9
+# Trainers multiply flow by its mask, so its mark must be finite.
+_UNKNOWN = {"flow": 1e10, "disparity": np.inf}
+_ZERO_FLOW = 32768
+
+
+def decode_map(kind: Kind, content: bytes, file: str, scale: float | None = None) -> Field:
+    """The content decides the file's type, not the name. `scale` is for PNG."""
+    if content.startswith(_PNG_MAGIC):
+        return _from_png(kind, content, file, np.float32(scale or KITTI_SCALES[kind]))
+    if float_maps.PFM_MAGIC.match(content):
+        values = float_maps.decode_pfm(content, file)
+    elif content.startswith(float_maps.FLO_MAGIC):
+        values = float_maps.decode_flo(content, file)
+    else:
+        flo = "a .flo (202021.25), " if kind == "flow" else "a "
+        raise float_maps.wrong_start(content, f"{flo}PNG or PFM file", file)
+    if (values.ndim == 3) != (kind == "flow"):
+        other = "disparity" if kind == "flow" else "flow"
+        raise broken(f"by its number of bands it holds {other}, not {kind}", file)
+    values = np.ascontiguousarray(values[:, :, :2]) if kind == "flow" else values
+    valid = _is_known(values)
+    if not valid.all():
+        values[~valid] = 0
+    return values, valid
+
+
+def encode_map(
+    kind: Kind,
+    field: Field,
+    file_type: str,
+    scale: float | None = None,
+    out_of_range: OutOfRange = "error",
+) -> bytes:
+    """What is not a number is invalid."""
+    if file_type not in FILE_TYPES[kind]:
+        endings = ", ".join(f".{each}" for each in FILE_TYPES[kind])
+        raise UsageError(f"the name of a {kind} file must end in one of {endings}")
+    values, valid = field
+    valid = valid & _is_known(values)
+    if file_type == "png":
+        return _to_png(kind, values, valid, scale or KITTI_SCALES[kind], out_of_range)
+    values = values.astype(np.float32)
+    values[~valid] = _UNKNOWN[kind]
+    if file_type == "flo":
+        return float_maps.encode_flo(values)
+    if kind == "flow":
+        values = np.dstack([values, np.zeros(valid.shape, np.float32)])
+    return float_maps.encode_pfm(values)
+
+
+def _is_known(values: Array) -> Array:
+    known: Array = np.abs(values) <= np.float32(_LARGEST_KNOWN)
+    return known if known.ndim == 2 else known[:, :, 0] & known[:, :, 1]
+
+
+def _from_png(kind: Kind, content: bytes, file: str, scale: np.float32) -> Field:
+    stored = _deep_png(kind, content, file)
+    if kind == "disparity":
+        return stored / scale, stored > 0
+    valid = stored[:, :, 0] > 0  # OpenCV's bands are validity, v, u
+    places = np.flatnonzero(valid)
+    values = np.zeros((*valid.shape, 2), np.float32)
+    known = stored.reshape(-1, 3).take(places, axis=0)[:, :0:-1]
+    values.reshape(-1, 2)[places] = (known - np.float32(_ZERO_FLOW)) / scale
+    return values, valid
+
+
+def _deep_png(kind: Kind, content: bytes, file: str) -> Array:
+    if len(content) < 33:
+        raise broken("the file is cut off within its header", file)
+    width, height, bits, colour = struct.unpack_from(">IIBB", content, 16)
+    float_maps.check_header_size(width, height, file)
+    if bits != 16:
+        cause = (
+            f"this is an 8-bit PNG, and KITTI's {kind} has 16 bits; it is a picture for people to "
+            "look at, or a tool has cut it to 8 bits, so get the original"
+        )
+        raise broken(cause, file)
+    if colour != (_PNG_RGB if kind == "flow" else _PNG_GREY):
+        bands = "three bands: u, v and validity" if kind == "flow" else "one band"
+        raise broken(f"a PNG of KITTI's {kind} has {bands}, and this one has not", file)
+    if b"IEND" not in content[-1024:]:
+        raise broken("the file is cut off; copy it again", file)
+    if 2 * width * height > _MOST_DEFLATED * len(content):
+        cause = f"its header gives an absurd size, {width} x {height}, for {len(content):,} bytes"
+        raise broken(cause, file, "too-large")
+    flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR | cv2.IMREAD_IGNORE_ORIENTATION
+    stored = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
+    if stored is None:
+        raise broken("the PNG is damaged; copy it again", file)
+    return stored
+
+
+def _to_png(
+    kind: Kind, values: Array, valid: Array, scale: float, out_of_range: OutOfRange
+) -> bytes:
+    zero = _ZERO_FLOW if kind == "flow" else 0
+    places = np.flatnonzero(valid)
+    known = values.reshape(valid.size, -1).take(places, axis=0).astype(np.float64)
+    steps = np.rint(known * scale) + zero
+    fits = ((steps >= 0) & (steps <= 65535)).all(axis=1)
+    if kind == "disparity":
+        fits &= known[:, 0] >= 0
+        steps = np.maximum(steps, 1)  # 0 would say that it is invalid
+    if out_of_range == "error" and not fits.all():
+        first = int(np.argmin(fits))
+        y, x = divmod(int(places[first]), valid.shape[1])
+        cause = (
+            f"{np.count_nonzero(~fits):,} pixel(s) have a {kind} that a PNG cannot hold, such as "
+            f"{', '.join(f'{each:g}' for each in known[first])} at x={x}, y={y}; its range is "
+            f"{-zero / scale:g} to {(65535 - zero) / scale:g}. Write a .pfm file, lower the scale, "
+            "or pass out_of_range='invalid'"
+        )
+        raise InputError(cause, kind="out-of-range")
+    stored = np.zeros((valid.size, 3 if kind == "flow" else 1), np.uint16)
+    steps = steps[fits]
+    if kind == "flow":
+        steps = np.column_stack([np.ones(len(steps)), steps[:, ::-1]])
+    stored[places[fits]] = steps
+    return bytes(cv2.imencode(".png", stored.reshape(*valid.shape, -1))[1])

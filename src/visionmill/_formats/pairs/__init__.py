@@ -1,0 +1,1 @@
+"""Datasets of flow and stereo pairs, and their single files."""
