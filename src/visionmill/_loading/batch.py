@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,14 +14,17 @@ from visionmill._augment.plan import Plan
 from visionmill._geometry import rings
 from visionmill._loading import forms
 from visionmill._loading.relabelling import crowd_flags
+from visionmill._loading.stacking import Layout
+from visionmill._model.developing import for_display
 from visionmill._model.drawing import draw_labels, to_png
 from visionmill._model.instances import Instances
+from visionmill._model.links import Camera
+from visionmill._model.sensor import Sensor
 from visionmill._runtime.arrays import Array, Size
 from visionmill._runtime.errors import InputError, UsageError
 from visionmill._runtime.lazy import lazy
 
-Layout = Literal["NHWC", "NCHW"]
-PixelType = Literal["float32", "uint8"]
+PixelType = Literal["float32", "float16", "uint8"]
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Shape:
 
 
 class Row(NamedTuple):
-    """A made sample without its pixels."""
+    """A made view without its pixels."""
 
     key: str
     size: Size
@@ -46,6 +50,24 @@ class Row(NamedTuple):
     semantic: Array | None
     depth: Array | None
     plan: Plan | None
+    camera: Camera | None
+    sensor: Sensor | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Links:
+    """One link of every row, on the pixels of the view `source`.
+
+    values: float32 pixels. Flow is `B x H x W x 2` or `B x 2 x H x W`; disparity is `B x H x W`.
+    valid: `B x H x W`; false on padding, and all over a row that lacks the link.
+    baselines: `B`, for disparity; NaN where it is not known.
+    """
+
+    source: str
+    target: str
+    values: Array
+    valid: Array
+    baselines: Array | None
 
 
 class Batch:
@@ -58,17 +80,34 @@ class Batch:
     labels: `B`, the class of each picture as a whole, or -1; see also `label_weights`.
     instances, plans: for each row, its table with every kind of label, and what was drawn for it.
 
-    `keypoints`, `oriented_boxes`, `track_ids`, `scores`, `semantic` and `depth` are padded alike,
-    and are None if no row has them.
+    `keypoints`, `oriented_boxes`, `track_ids`, `scores`, `semantic`, `depth`, `cameras` and
+    `sensors` are padded alike, and are None if no row has them.
+
+    Samples of several views give such a batch for each view, in `views`, and their flow and
+    disparity in `links`. Temporal windows also give `rgb`, `mask` and `target`.
     """
 
+    rgb: Array | None = None
+    mask: Array | None = None
+    target: Array | None = None
+
     def __init__(
-        self, images: Array, rows: Sequence[Row | None], model: Row, epoch: int, shape: Shape
+        self,
+        images: Array,
+        rows: Sequence[Row | None],
+        model: Row,
+        epoch: int,
+        shape: Shape,
+        name: str,
     ) -> None:
-        self.images, self.epoch, self._shape = images, epoch, shape
+        self.images, self.epoch, self._shape, self._name = images, epoch, shape, name
+        self.links: dict[str, Links] = {}
         # A batch of nothing but blank rows must still have the kinds of label that others have.
         semantic, depth = (m if m is None else m[:0] for m in (model.semantic, model.depth))
-        blank = Row("", self._frame, model.instances[:0], {}, semantic, depth, None)
+        blank = Row("", self._frame, model.instances[:0], {}, semantic, depth, None, None, None)
+        if model.camera is not None:  # one that can be inverted, so that no loss becomes NaN
+            blank = blank._replace(camera=Camera(np.eye(3)))
+        self._has_sensors = model.sensor is not None
         self._rows = [row or blank for row in rows]
         self.valid = np.array([row is not None for row in rows])
         self.keys = [row.key for row in self._rows]
@@ -84,7 +123,42 @@ class Batch:
         self.labels = np.fromiter(heaviest, np.int64)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.keys)
+
+    @property
+    def views(self) -> dict[str, Batch]:
+        """A batch for each view, by its name."""
+        return {self._name: self}
+
+    @property
+    def flow(self) -> Array | None:
+        return self.links["flow"].values if "flow" in self.links else None
+
+    @property
+    def flow_valid(self) -> Array | None:
+        return self.links["flow"].valid if "flow" in self.links else None
+
+    @property
+    def disparity(self) -> Array | None:
+        return self.links["disparity"].values if "disparity" in self.links else None
+
+    @property
+    def disparity_valid(self) -> Array | None:
+        return self.links["disparity"].valid if "disparity" in self.links else None
+
+    @lazy
+    def cameras(self) -> Array | None:
+        """`B x 3 x 3` float32 matrices; NaN for a sample that has none."""
+        if all(row.camera is None for row in self._rows):
+            return None
+        unknown = np.full((3, 3), np.nan)
+        return np.array([r.camera.matrix if r.camera else unknown for r in self._rows], np.float32)
+
+    @lazy
+    def sensors(self) -> list[Sensor | None] | None:
+        """For each RAW picture, what `develop` needs."""
+        sensors = [row.sensor for row in self._rows]
+        return sensors if self._has_sensors or any(each is not None for each in sensors) else None
 
     @lazy
     def label_weights(self) -> Array:
@@ -92,7 +166,7 @@ class Batch:
         if self._shape.class_names is None:
             raise UsageError("to count the classes, give your own source a `classes` list of names")
         weights = np.zeros((len(self), len(self._shape.class_names)), np.float32)
-        for at, row in enumerate(self._rows):
+        for at, row in enumerate(next(iter(self.views.values()))._rows):
             if max(row.labels, default=-1) >= weights.shape[1]:
                 raise InputError(f"sample '{row.key}' has a label past the last of `classes`")
             weights[at, list(row.labels)] = list(row.labels.values())
@@ -158,21 +232,8 @@ class Batch:
 
     def draw(self, *, longest_side: int = 320) -> Array:
         """An RGB uint8 sheet of the valid rows, with their labels drawn."""
-        images = self.images if self._shape.layout == "NHWC" else self.images.transpose(0, 2, 3, 1)
-        across = math.ceil(math.sqrt(max(1, self.valid.sum())))
-        tiles = []
-        for at in np.flatnonzero(self.valid).tolist():
-            row, names = self._rows[at], self._shape.class_names or ()
-            image = np.ascontiguousarray(images[at, : row.size[1], : row.size[0]])
-            tiles.append(
-                draw_labels(image, row.instances, row.semantic, row.depth, names, longest_side)
-            )
-        height, width, _ = np.max([(1, 1, 3), *(tile.shape for tile in tiles)], axis=0)
-        sheet = np.zeros((max(1, -(-len(tiles) // across)) * height, across * width, 3), np.uint8)
-        for at, tile in enumerate(tiles):
-            top, left = at // across * height, at % across * width
-            sheet[top : top + tile.shape[0], left : left + tile.shape[1]] = tile
-        return sheet
+        tiles = [self._tile(at, longest_side) for at in np.flatnonzero(self.valid).tolist()]
+        return sheet_of(tiles, math.ceil(math.sqrt(max(1, len(tiles)))))
 
     def __repr__(self) -> str:
         shape = " x ".join(map(str, self.images.shape))
@@ -187,6 +248,24 @@ class Batch:
             self.images.shape[1:3] if self._shape.layout == "NHWC" else self.images.shape[2:]
         )
         return width, height
+
+    @property
+    def _has_fixed_shapes(self) -> bool:
+        """Whether the number of objects leaves the arrays' shapes alone."""
+        return self._shape.max_objects is not None
+
+    def _with_images(self, images: Any) -> Batch:
+        changed = copy.copy(self)
+        changed.images = images
+        return changed
+
+    def _tile(self, at: int, longest_side: int) -> Array:
+        row, names, image = self._rows[at], self._shape.class_names or (), self.images[at]
+        image = image if self._shape.layout == "NHWC" else image.transpose(1, 2, 0)
+        dtype = np.float32 if image.dtype == np.float16 else image.dtype
+        image = np.ascontiguousarray(image[: row.size[1], : row.size[0]], dtype)
+        image = for_display(image, row.sensor)
+        return draw_labels(image, row.instances, row.semantic, row.depth, names, longest_side)
 
     def _column(self, name: str, blank: float) -> Array | None:
         columns = [getattr(table, name) for table in self.instances]
@@ -213,3 +292,12 @@ class Batch:
             if values is not None:
                 place[: values.shape[0], : values.shape[1]] = values
         return padded
+
+
+def sheet_of(tiles: Sequence[Array], across: int) -> Array:
+    height, width, _ = np.max([(1, 1, 3), *(tile.shape for tile in tiles)], axis=0)
+    sheet = np.zeros((max(1, -(-len(tiles) // across)) * height, across * width, 3), np.uint8)
+    for at, tile in enumerate(tiles):
+        top, left = at // across * height, at % across * width
+        sheet[top : top + tile.shape[0], left : left + tile.shape[1]] = tile
+    return sheet

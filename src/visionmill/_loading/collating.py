@@ -1,119 +1,190 @@
-"""Putting made samples into one array, from any thread and in any order."""
+"""Putting made samples into a batch, from any thread and in any order."""
 
 from __future__ import annotations
 
 import threading
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 
 from visionmill._augment.plan import Plan
-from visionmill._loading.batch import Batch, Row, Shape
+from visionmill._loading import windows
+from visionmill._loading.batch import Batch, Links, Row, Shape
 from visionmill._loading.memory import Blocks
-from visionmill._model.sample import Sample
-from visionmill._runtime.arrays import Array, white
-from visionmill._runtime.errors import UsageError
+from visionmill._loading.several_views import SeveralViews, Windows
+from visionmill._loading.stacking import Stack
+from visionmill._model.sample import Sample, View
+from visionmill._runtime.arrays import Array
+from visionmill._runtime.errors import InputError, UsageError
+
+_FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
+
+
+class _Ends(NamedTuple):
+    kind: str
+    source: str
+    target: str
+
+
+class _Made(NamedTuple):
+    """A made sample without its pictures and its links' maps."""
+
+    rows: dict[str, Row]
+    links: dict[str, tuple[_Ends, float | None]]
 
 
 class Collator:
-    """Copies each picture in as soon as it is made, while the processor's cache still holds it.
-
-    The first picture is taken as the model for the rest; only if sizes differ is any copied twice.
-    """
+    """Each view and each link fills a stack of its own; a window's past frames share one."""
 
     def __init__(self, count: int, shape: Shape, blocks: Blocks) -> None:
         self._shape, self._blocks = shape, blocks
-        self._rows: list[Row | None] = [None] * count
-        self._images: Array | None = None
-        self._too_large: dict[int, Array] = {}
+        self._made: list[_Made | None] = [None] * count
+        self._stacks: dict[tuple[str, str], Stack] = {}
+        self._kind: tuple[bool, tuple[str, ...]] | None = None
         self._lock = threading.Lock()
 
     @property
     def is_empty(self) -> bool:
-        return self._images is None
+        return not any(self._made)
 
-    def model_on(self, sample: Sample) -> Array:
-        with self._lock:
-            if self._images is None:
-                image, self._model = sample.image, _row_of(sample, None)
-                (height, width, bands), dtype = image.shape, self._shape.dtype or image.dtype
-                self._images = self._allocate(height, width, bands, np.dtype(dtype))
-            return self._images
+    def model_on(self, sample: Sample) -> None:
+        """For a batch without a sample: its blank rows are shaped like this one."""
+        self._model = self._take(None, sample, None)
 
     def put(self, at: int, sample: Sample, plan: Plan | None) -> None:
-        image, most = sample.image, self._shape.max_objects
-        if most is not None and len(sample.instances) > most:
-            count = len(sample.instances)
-            raise UsageError(f"sample '{sample.key}' has {count} objects; raise max_objects")
+        if (most := self._shape.max_objects) is not None:
+            count = max(len(view.instances) for view in sample.views.values())
+            if count > most:
+                raise UsageError(f"sample '{sample.key}' has {count} objects; raise max_objects")
+        self._made[at] = self._take(at, sample, plan)
+
+    def finish(self, epoch: int) -> Batch:
+        assert self._kind is not None
+        model = next(filter(None, self._made), None) or self._model  # not the one made first
+        if self._kind[0]:
+            return self._windows(model, epoch)
+        if len(model.rows) == 1:
+            (name,) = model.rows
+            return self._view(name, self._stacks["view", ""].finish(), model, epoch)
+        views = {
+            name: self._view(name, self._stacks["view", name].finish(), model, epoch)
+            for name in model.rows
+        }
+        made = [each for each in self._made if each] or [model]
+        names = dict.fromkeys(name for each in made for name in each.links)
+        return SeveralViews(views, {name: self._links(name, made, views) for name in names})
+
+    def _take(self, at: int | None, sample: Sample, plan: Plan | None) -> _Made:
+        is_window = windows.is_window(sample)
+        self._check_views(sample, is_window)
+        if is_window:
+            self._take_window(at, sample, plan)
+        elif len(sample.views) == 1:
+            self._fill("view", "", at, [sample.image], self._type_of(sample, sample.image), sample)
+        else:
+            self._take_views(at, sample)
+        return _Made(
+            {name: _row_of(sample, view, plan) for name, view in sample.views.items()},
+            {
+                name: (_Ends(link.kind, link.source, link.target), link.baseline)
+                for name, link in sample.links.items()
+            },
+        )
+
+    def _take_views(self, at: int | None, sample: Sample) -> None:
+        for name, view in sample.views.items():
+            self._fill("view", name, at, [view.image], self._type_of(sample, view.image), sample)
+        for name, link in sample.links.items():
+            values = np.atleast_3d(link.values).astype(np.float32, copy=False)
+            self._fill("values", name, at, [values], _FLOAT32, sample)
+            self._fill("valid", name, at, [link.valid[:, :, None]], _BOOL, sample)
+
+    def _take_window(self, at: int | None, sample: Sample, plan: Plan | None) -> None:
+        frames = [sample.views[name].image for name in windows.past_of(sample)]
+        self._type_of(sample, frames[0])
+        dtype = np.dtype(self._shape.dtype or _FLOAT32)
+        floats = dtype if dtype.kind == "f" else _FLOAT32
+        masks, target = windows.maps_of(sample, plan)
+        self._fill("window", "rgb", at, frames, dtype, sample)
+        self._fill("window", "mask", at, [mask[:, :, None] for mask in masks], floats, sample)
+        self._fill("window", "target", at, [target[:, :, None]], floats, sample)
+
+    def _fill(
+        self,
+        role: str,
+        name: str,
+        at: int | None,
+        arrays: Sequence[Array],
+        dtype: np.dtype[Any],
+        sample: Sample,
+    ) -> None:
+        """Put a row's arrays into consecutive slots."""
+        if (stack := self._stacks.get((role, name))) is None:
+            shape, blocks = self._shape, self._blocks.of(role, name)
+            stack = Stack(len(self._made) * len(arrays), shape.layout, shape.stride, blocks)
+            stack = self._stacks.setdefault((role, name), stack)
+        for number, array in enumerate(arrays):
+            slots = stack.model_on(array.shape, dtype)
+            if (slots.shape[3], slots.dtype) != (array.shape[2], dtype):
+                raise UsageError(
+                    f"sample '{sample.key}' has {array.shape[2]} bands of {array.dtype}, but "
+                    f"another in its batch has {slots.shape[3]} of {slots.dtype}; "
+                    "open with pixels='rgb8'"
+                )
+            if at is not None:
+                stack.put(at * len(arrays) + number, array, dtype)
+
+    def _type_of(self, sample: Sample, image: Array) -> np.dtype[Any]:
         if self._shape.dtype == "uint8" and image.dtype != np.uint8:
             cause = f"sample '{sample.key}' comes out as {image.dtype}, not uint8"
             raise UsageError(f"{cause}; leave dtype out, or open the data with pixels='rgb8'")
-        slot = self._channels_last(self.model_on(sample))[at]
-        if slot.shape[2] != image.shape[2] or slot.dtype != (self._shape.dtype or image.dtype):
+        return np.dtype(self._shape.dtype or image.dtype)
+
+    def _check_views(self, sample: Sample, is_window: bool) -> None:
+        """An only view may have any name."""
+        names = tuple(sorted(sample.views)) if len(sample.views) > 1 else ()
+        with self._lock:
+            kind = self._kind = self._kind or (is_window, names)
+        if kind != (is_window, names):
+            own, other = (", ".join(each) or "a single picture" for each in (names, kind[1]))
             raise UsageError(
-                f"sample '{sample.key}' has {image.shape[2]} bands of {image.dtype}, but another "
-                f"in its batch has {slot.shape[2]} of {slot.dtype}; open with pixels='rgb8'"
+                f"sample '{sample.key}' has other views ({own}) than another in its batch "
+                f"({other}); give each kind of sample a loader of its own"
             )
-        if image.shape[0] > slot.shape[0] or image.shape[1] > slot.shape[1]:
-            self._too_large[at] = image
-        else:
-            _copy(image, slot)
-        self._rows[at] = _row_of(sample, plan)
 
-    def finish(self, epoch: int) -> Batch:
-        assert self._images is not None
-        images = self._grown(self._images) if self._too_large else self._images
-        for at, row in enumerate(self._rows):
-            if row is None:
-                images[at] = 0
-        self._images = None
-        model = next(filter(None, self._rows), self._model)  # not the one that was made first
-        return Batch(images, self._rows, model, epoch, self._shape)
+    def _view(self, name: str, images: Array, model: _Made, epoch: int) -> Batch:
+        rows = [
+            made and (made.rows.get(name) or next(iter(made.rows.values()))) for made in self._made
+        ]
+        return Batch(images, rows, model.rows[name], epoch, self._shape, name)
 
-    def _grown(self, images: Array) -> Array:
-        slots = self._channels_last(images)
-        width, height = np.max([row.size for row in self._rows if row], axis=0).tolist()
-        grown = self._allocate(height, width, slots.shape[3], images.dtype)
-        for at, slot in enumerate(self._channels_last(grown)):
-            _copy(self._too_large.pop(at, slots[at]), slot)
-        return grown
+    def _links(self, name: str, made: list[_Made], views: dict[str, Batch]) -> Links:
+        ends = {each.links[name][0] for each in made if name in each.links}
+        if len(ends) > 1:
+            raise InputError(f"link '{name}' joins other views in some samples than in others")
+        ((kind, source, target),) = ends
+        frame = views[source]._frame
+        values, valid = (self._stacks[role, name].finish(frame) for role in ("values", "valid"))
+        flat = len(self._made), *frame[::-1]
+        baselines = None
+        if kind == "disparity":
+            values = values.reshape(flat)
+            known = [each.links.get(name, (None, None))[1] if each else 0 for each in self._made]
+            baselines = np.array(known, np.float32)
+        return Links(source, target, values, valid.reshape(flat), baselines)
 
-    def _allocate(self, height: int, width: int, bands: int, dtype: np.dtype[Any]) -> Array:
-        stride = self._shape.stride
-        sides = -(-height // stride) * stride, -(-width // stride) * stride
-        picture = (*sides, bands) if self._shape.layout == "NHWC" else (bands, *sides)
-        return self._blocks.empty((len(self._rows), *picture), dtype)
-
-    def _channels_last(self, images: Array) -> Array:
-        return images if self._shape.layout == "NHWC" else images.transpose(0, 2, 3, 1)
-
-
-def _row_of(sample: Sample, plan: Plan | None) -> Row:
-    maps = sample.semantic, sample.depth
-    return Row(sample.key, sample.size, sample.instances, sample.labels, *maps, plan)
+    def _windows(self, model: _Made, epoch: int) -> Batch:
+        rgb, mask, target = (self._stacks["window", n].finish() for n in ("rgb", "mask", "target"))
+        rgb, mask = (each.reshape(len(self._made), -1, *each.shape[1:]) for each in (rgb, mask))
+        views = {
+            name: self._view(name, rgb[:, number], model, epoch)
+            for number, name in enumerate(windows.past_names(rgb.shape[1]))
+        }
+        views[windows.FUTURE] = self._view(windows.FUTURE, target, model, epoch)
+        return Windows(views, rgb, mask, target)
 
 
-def _copy(image: Array, slot: Array) -> None:
-    """Into the top left of a slot, with zeros beside and below. Whole numbers become 0 to 1."""
-    height, width, bands = image.shape
-    if (height, width) != slot.shape[:2]:
-        slot[height:], slot[:height, width:] = 0, 0
-        slot = slot[:height, :width]
-    pairs = [(image, slot)]
-    if (
-        bands > 1
-        and slot.strides[2] > slot.itemsize == slot.strides[1]
-        and image.flags.c_contiguous
-    ):
-        # NumPy takes bands apart a value at a time; OpenCV does so in vectors.
-        planes = list(slot.transpose(2, 0, 1))
-        if image.dtype == slot.dtype:
-            cv2.split(image, planes)
-            return
-        pairs = list(zip(cv2.split(image), planes, strict=True))
-    for values, place in pairs:
-        if values.dtype == place.dtype:
-            place[...] = values
-        else:
-            np.divide(values, np.float32(white(values)), out=place, dtype=np.float32)
+def _row_of(sample: Sample, view: View, plan: Plan | None) -> Row:
+    maps, devices = (view.semantic, view.depth), (view.camera, view.sensor)
+    return Row(sample.key, view.size, view.instances, sample.labels, *maps, plan, *devices)

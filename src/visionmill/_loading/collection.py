@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -63,11 +65,16 @@ class Collection:
                 f"the source gave a {type(item).__name__}; it must give a vm.Sample, or a dict "
                 "of the keywords of vm.Sample.from_arrays"
             )
-        if len(item.views) > 1:
-            raise UsageError(f"it has views {', '.join(item.views)}; a loader takes only one")
         if item.key == _UNNAMED and not _is_dataset(part):
-            return Sample(str(index), item.views, labels=item.labels, attributes=item.attributes)
+            return replace(item, key=str(index))
         return item
+
+    def has_several_views(self, among: Array) -> bool:
+        """As the first of these samples that can be read has."""
+        for index in among[:_KEYS_IN_AN_IDENTITY].tolist():
+            with contextlib.suppress(InputError):
+                return len(self.read(index).views) > 1
+        return False
 
     def name(self, index: int) -> str:
         """What to call a sample that could not be read."""

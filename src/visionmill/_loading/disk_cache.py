@@ -65,7 +65,9 @@ class DiskCache:
         """None for pixels that do not come from a file's content."""
         if not isinstance(pixels, EncodedPicture):
             return None
-        return f"{xxhash.xxh3_128_hexdigest(pixels.content)}-{pixels._mode}"
+        name = f"{xxhash.xxh3_128_hexdigest(pixels.content)}-{pixels._mode}"
+        raw = getattr(pixels, "raw", None)  # how a camera's RAW file is decoded
+        return name if raw is None else f"{name}-{raw!r}"
 
     def get(self, name: str, most_level: int) -> tuple[Array, int] | None:
         """The picture, halved at most so often, and how often it is."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Container, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from visionmill._loading.disk_cache import DiskCache
 from visionmill._loading.memory_cache import MemoryCache
 from visionmill._loading.relabelling import Relabelling
 from visionmill._loading.trace import Trace
+from visionmill._loading.windows import shown_views
 from visionmill._model.instances import Instances
 from visionmill._model.sample import Encoded, Sample, View
 from visionmill._runtime.arrays import Array, Size, read_only
@@ -24,6 +27,8 @@ from visionmill._runtime.storage import UNSETTLED
 _TRIAL_DRAWS = 24
 _SIZES_REMEMBERED = 4096
 _ENTRY_BYTES, _SHAPE_BYTES = 2500, 500  # Python's objects around the arrays
+
+_Case = tuple[tuple[Size, ...], int]
 
 
 class Fetcher:
@@ -39,7 +44,7 @@ class Fetcher:
         self._relabel = relabel
         self._recipe = recipe
         self._ends = {op.until_epoch for op in recipe._all_ops if op.until_epoch is not None}
-        self._levels: dict[tuple[Size, int], int] = {}
+        self._levels: dict[_Case, int] = {}
 
     def __call__(self, index: int, epoch: int, trace: Trace) -> Sample:
         trace.watch.switch("read")
@@ -47,64 +52,94 @@ class Fetcher:
         stamp, cache = self.collection.stamp(index), self.cache
         trace.stamps.append((index, stamp))
         if isinstance(cache, MemoryCache) and (held := cache.get(index, stamp)):
+            trace.pictures += len(shown_views(held))
             return _for_one_use(held, trace)
         sample = self._relabel(self.collection.read(index), self.collection.part_of(index))
-        pixels = sample._view.pixels
-        if isinstance(pixels, np.ndarray):
+        shown = shown_views(sample)
+        trace.pictures += len(shown)
+        encoded = {n: v.pixels for n, v in shown.items() if not isinstance(v.pixels, np.ndarray)}
+        if not encoded:
             return sample
+        pixels: dict[str, Array | Encoded]
         if isinstance(cache, DiskCache):
-            return self._through_disk(cache, sample, pixels, epoch, trace)
-        image = trace.decode(pixels.decode)
-        if cache and stamp is not None and UNSETTLED not in stamp:
-            trace.watch.switch("decode")
-            self._keep(index, stamp, sample, image, epoch)
-        return _with_pixels(sample, image)
+            pixels = {
+                name: self._through_disk(cache, sample, name, each, epoch, trace)
+                for name, each in encoded.items()
+            }
+        elif cache and stamp is not None and UNSETTLED not in stamp:
+            pixels = self._through_memory(cache, (index, stamp), sample, encoded, epoch, trace)
+        else:
+            pixels = {name: trace.decode(each.decode) for name, each in encoded.items()}
+        return _for_one_use(_with_pixels(sample, pixels), trace)
 
-    def _keep(self, index: int, stamp: str, sample: Sample, image: Array, epoch: int) -> None:
-        assert isinstance(self.cache, MemoryCache)
-        level = self._level(_with_pixels(sample, image), epoch)
-        if not self.cache.has_room(image.nbytes >> 2 * level):
-            return
-        held = _halved(image, level)
-        again = functools.partial(self._decode_again, index, stamp, level, epoch)
-        kept = _with_pixels(sample, Halved(held, level, sample.size, again) if level else held)
-        self.cache.put(index, stamp, kept, held.nbytes + _bytes_of_labels(sample._view))
+    def _through_memory(
+        self,
+        cache: MemoryCache,
+        entry: tuple[int, str],
+        sample: Sample,
+        encoded: dict[str, Encoded],
+        epoch: int,
+        trace: Trace,
+    ) -> dict[str, Array | Encoded]:
+        """Windows and pairs overlap, so their pictures are held by content, each once."""
+        now: dict[str, Array | Encoded] = {}
+        kept: dict[str, Array | Encoded] = {}
+        size = _bytes_beside_pictures(sample, encoded)
+        for name, pixels in encoded.items():
+            digest = DiskCache.name_of(pixels) if len(sample.views) > 1 else None
+            wanted = self._level(sample, name, epoch)
+            found = cache.shared(digest, wanted) if digest else None
+            if found is None:
+                image = now[name] = trace.decode(pixels.decode)
+                trace.watch.switch("decode")
+                found = _held_in(cache, digest, image, wanted)
+            if found is not None:
+                held, level = found
+                again = functools.partial(self._decode_again, *entry, name, level, epoch)
+                kept[name] = Halved(held, level, pixels.size, again) if level else held
+                now.setdefault(name, kept[name])
+                size += 0 if digest else held.nbytes
+        if len(kept) == len(encoded):
+            cache.put(*entry, _with_pixels(sample, kept), size)
+        return now
 
-    def _decode_again(self, index: int, stamp: str, level: int, epoch: int) -> Array:
+    def _decode_again(self, index: int, stamp: str, name: str, level: int, epoch: int) -> Array:
         assert isinstance(self.cache, MemoryCache)
         self.cache.forget(index)
-        pixels = self.collection.read(index)._view.pixels
-        if self.collection.stamp(index) != stamp or isinstance(pixels, np.ndarray):
-            raise InputError("it changed while it was being read", kind="changed")
-        return self._in_more_detail(pixels, level, epoch)
+        sample = self.collection.read(index)
+        if self.collection.stamp(index) == stamp:
+            pixels = sample.views[name].pixels
+            if not isinstance(pixels, np.ndarray):
+                return self._in_more_detail(pixels, self._case(sample, epoch), level)
+        raise InputError("it changed while it was being read", kind="changed")
 
     def _through_disk(
-        self, cache: DiskCache, sample: Sample, pixels: Encoded, epoch: int, trace: Trace
-    ) -> Sample:
-        wanted, name = self._level(sample, epoch), cache.name_of(pixels)
-        if name and (found := cache.get(name, wanted)):
+        self, cache: DiskCache, sample: Sample, name: str, pixels: Encoded, epoch: int, trace: Trace
+    ) -> Array | Encoded:
+        wanted, digest = self._level(sample, name, epoch), cache.name_of(pixels)
+        if digest and (found := cache.get(digest, wanted)):
             held, level = found
-            whole = functools.partial(self._in_more_detail, pixels, level, epoch)
-            kept = _with_pixels(sample, Halved(held, level, sample.size, whole) if level else held)
-            return _for_one_use(kept, trace)
+            case = self._case(sample, epoch)
+            whole = functools.partial(self._in_more_detail, pixels, case, level)
+            return Halved(held, level, pixels.size, whole) if level else held
         image = trace.decode(pixels.decode)
-        if name:
+        if digest:
             trace.watch.switch("decode")
             level = wanted if _halves_exactly(image) else 0
-            cache.put(name, level, _halved(image, level))
-        return _with_pixels(sample, image)
+            cache.put(digest, level, _halved(image, level))
+        return image
 
-    def _in_more_detail(self, pixels: Encoded, level: int, epoch: int) -> Array:
+    def _in_more_detail(self, pixels: Encoded, case: _Case, level: int) -> Array:
         """A draw needs more detail than the trials did, so more is kept from now on."""
-        case = self._case(pixels.size, epoch)
         self._levels[case] = min(self._levels.get(case, level), level - 1)
         return pixels.decode()
 
-    def _level(self, sample: Sample, epoch: int) -> int:
-        """How often a picture of this size is halved by each of some trial draws."""
-        pixels, case = sample._view.pixels, self._case(sample.size, epoch)
-        if isinstance(pixels, np.ndarray) and not _halves_exactly(pixels):
+    def _level(self, sample: Sample, name: str, epoch: int) -> int:
+        """How often pictures of these sizes are halved by each of some trial draws."""
+        sensor = sample.views[name].sensor
+        if sensor is not None and sensor.pattern:  # a mosaic's neighbours are of other colours
             return 0
+        case = self._case(sample, epoch)
         if (level := self._levels.get(case)) is not None:
             return level
         counts = []
@@ -113,18 +148,31 @@ class Fetcher:
                 plan = self._recipe.plan(sample, seed=seed, epoch=epoch, partners=[sample])
             except RecipeError:  # a draw that is only tried must not fail the sample
                 continue
-            if (count := least_halvings(plan._track(None))) is not None:
-                counts.append(count)
-            if count == 0:
+            halvings = map(least_halvings, plan._tracks.values())
+            counts += [count for count in halvings if count is not None]
+            if 0 in counts:
                 break
         if len(self._levels) >= _SIZES_REMEMBERED:
             self._levels.clear()
         level = self._levels[case] = min(counts, default=0)
         return level
 
-    def _case(self, size: Size, epoch: int) -> tuple[Size, int]:
-        """Trials hold for a size of picture until the next op's `until_epoch`."""
-        return size, sum(epoch >= end for end in self._ends)
+    def _case(self, sample: Sample, epoch: int) -> _Case:
+        """Trials hold for these sizes of picture until the next op's `until_epoch`."""
+        sizes = tuple(view.size for view in sample.views.values())
+        return sizes, sum(epoch >= end for end in self._ends)
+
+
+def _held_in(
+    cache: MemoryCache, digest: str | None, image: Array, wanted: int
+) -> tuple[Array, int] | None:
+    """The picture as the cache is to hold it, and its level; None if there is no room."""
+    level = wanted if _halves_exactly(image) else 0
+    if not cache.has_room(image.nbytes >> 2 * level):
+        return None
+    halved = _halved(image, level)
+    held = cache.share(digest, level, halved) if digest else halved
+    return None if held is None else (held, level)
 
 
 def _halves_exactly(image: Array) -> bool:
@@ -138,19 +186,29 @@ def _halved(image: Array, level: int) -> Array:
     return read_only(image)
 
 
-def _with_pixels(sample: Sample, pixels: Array | Encoded) -> Sample:
-    ((name, view),) = sample.views.items()
-    changed = view._with(pixels=pixels)
-    return Sample(sample.key, {name: changed}, labels=sample.labels, attributes=sample.attributes)
+def _with_pixels(sample: Sample, pixels: Mapping[str, Array | Encoded]) -> Sample:
+    changed = {name: sample.views[name]._with(pixels=each) for name, each in pixels.items()}
+    return replace(sample, views={**sample.views, **changed})
 
 
 def _for_one_use(held: Sample, trace: Trace) -> Sample:
     """A view keeps whatever it decodes, and the cache must not grow unnoticed."""
-    pixels = held._view.pixels
-    if not isinstance(pixels, Halved):
-        return held
-    counted = functools.partial(trace.decode, pixels.decode)
-    return _with_pixels(held, pixels._replace(decode=counted))
+    counted = {
+        name: pixels._replace(decode=functools.partial(trace.decode, pixels.decode))
+        for name, view in held.views.items()
+        if isinstance(pixels := view.pixels, Halved)
+    }
+    return _with_pixels(held, counted) if counted else held
+
+
+def _bytes_beside_pictures(sample: Sample, decoded: Container[str]) -> int:
+    size = sum(link.values.nbytes + link.valid.nbytes for link in sample.links.values())
+    for name, view in sample.views.items():
+        size += _bytes_of_labels(view)
+        if name not in decoded:
+            size += memoryview(getattr(view.pixels, "content", b"")).nbytes
+            size += getattr(view.pixels, "nbytes", 0)
+    return size
 
 
 def _bytes_of_labels(view: View) -> int:

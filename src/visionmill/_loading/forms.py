@@ -33,7 +33,7 @@ def convert(batch: Batch, form: Form, masks: bool) -> Any:
 
 
 def _padded(batch: Batch, masks: bool) -> dict[str, Array]:
-    arrays = {name: getattr(batch, name) for name in (*_ALWAYS, *_WHERE_HELD)}
+    arrays = {name: getattr(batch, name) for name in (*_ALWAYS, *_WHERE_HELD, "cameras")}
     if batch._shape.class_names is not None:
         arrays["label_weights"] = batch.label_weights
     if masks:
@@ -149,7 +149,7 @@ def _planar(batch: Batch) -> Array:
 
 def _planar_floats(batch: Batch) -> Array:
     images = _planar(batch)
-    if images.dtype == np.float32:
+    if images.dtype.kind == "f":
         return images
     return np.asarray(np.divide(images, np.float32(white(images)), dtype=np.float32, order="C"))
 

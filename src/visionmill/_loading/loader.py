@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from visionmill._augment.recipe import Recipe, resolve
 from visionmill._loading import tensors
-from visionmill._loading.batch import Batch, Layout, PixelType, Shape
+from visionmill._loading.batch import Batch, PixelType, Shape
 from visionmill._loading.collection import Collection
 from visionmill._loading.disk_cache import DiskCache
 from visionmill._loading.fetching import Fetcher
@@ -24,6 +24,7 @@ from visionmill._loading.order import Last
 from visionmill._loading.prefetch import Prefetcher
 from visionmill._loading.relabelling import ClassChoice, Relabelling
 from visionmill._loading.sampling import make_order
+from visionmill._loading.stacking import Layout
 from visionmill._loading.state import LARGEST, from_state, to_state
 from visionmill._loading.stats import Stats, Tally
 from visionmill._runtime.digest import digest
@@ -51,7 +52,7 @@ class Loader:
         all of them one; keep the objects that are marked `iscrowd`.
     rectangular, stride: batch pictures of like shape; pad height and width to a multiple.
     max_objects: pad labels to this length. A sample with more is an error.
-    layout, dtype: `NHWC` or `NCHW`; `float32` brings whole numbers to the range 0 to 1.
+    layout, dtype: `NHWC` or `NCHW`; `float32` and `float16` bring whole numbers to 0 to 1.
     """
 
     def __init__(
@@ -187,8 +188,10 @@ class Loader:
 
     def jax(self, *, device: Any = None, masks: bool = False) -> tensors.Converted:
         """The loader, giving dicts of JAX arrays of fixed shapes on a device or sharding."""
-        if self._shape.max_objects is None:
-            raise UsageError("JAX compiles anew for each shape; give the loader max_objects")
+        if self._shape.max_objects is None and not self._collection.has_several_views(
+            self._order.pool
+        ):
+            raise UsageError(tensors.NEEDS_MAX_OBJECTS)
         return tensors.ForJax(self, masks, device)
 
     def dataset(self) -> MapStyle:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from visionmill._augment.plan import Plan
 from visionmill._augment.recipe import Recipe
 from visionmill._augment.sources import Sources
+from visionmill._loading import windows
 from visionmill._loading.collection import about
 from visionmill._loading.fetching import Fetcher
 from visionmill._loading.order import Order
@@ -38,14 +40,21 @@ class Maker:
 
     def __call__(self, draw: Draw, trace: Trace) -> tuple[Sample, Plan]:
         """Raises only errors of our family, with the sample's key in them."""
+        plan, sources = self.plan(draw, trace)
+        try:
+            return plan._apply(sources), plan
+        except Exception as error:
+            raise about(sources.sample.key, error)  # noqa: B904
+
+    def plan(self, draw: Draw, trace: Trace) -> tuple[Plan, Sources]:
+        """The draw and the decoded samples that it is for, with nothing rendered yet."""
         key = None
         try:
             sample = self.fetch(draw.at, draw.epoch, trace)
-            key, recipe = sample.key, self._recipe
+            key, recipe, shown = sample.key, self._recipe, windows.shown_views(sample)
             sources = Sources(sample, _Partners(self, draw, trace), trace.watch)
-            recipe._check_fit(sample)
-            plan = recipe._plan(sources, draw.seed, draw.epoch, draw.variant)
-            return plan._apply(sources), plan
+            recipe._check_fit(sample if shown is sample.views else replace(sample, views=shown))
+            return recipe._plan(sources, draw.seed, draw.epoch, draw.variant), sources
         except Exception as error:
             raise about(key or self.fetcher.collection.name(draw.at), error)  # noqa: B904
 

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from visionmill._loading import windows
 from visionmill._loading.batch import Batch, Shape
 from visionmill._loading.collating import Collator
 from visionmill._loading.making import Draw, Maker
@@ -36,7 +37,8 @@ class MapStyle:
         index, epoch = int(self._pool[operator.index(number)]), self._epoch.value
         seed = None if epoch == _UNSET else self._seed
         draw = Draw(index, seed, max(epoch, 0), self._maker.variant_of(index))
-        return self._maker(draw, Trace())[0]
+        sample, plan = self._maker(draw, Trace())
+        return windows.with_maps(sample, plan) if windows.is_window(sample) else sample
 
     def set_epoch(self, epoch: int) -> None:
         """From now on, the draws are the loader's own in that epoch."""

@@ -66,6 +66,12 @@ class Blocks:
 
     def __init__(self, most_idle: int) -> None:
         self._idle: collections.deque[Array] = collections.deque(maxlen=most_idle)
+        self._most_idle = most_idle
+        self._parts: dict[tuple[str, ...], Blocks] = {}
+
+    def of(self, *name: str) -> Blocks:
+        """Blocks for one of a batch's arrays, so that a small one never takes a large one's."""
+        return self._parts.get(name) or self._parts.setdefault(name, Blocks(self._most_idle))
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
@@ -81,6 +87,8 @@ class Blocks:
 
     def release(self) -> None:
         self._idle.clear()
+        for part in list(self._parts.values()):
+            part.release()
 
 
 class _Lease:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from visionmill._loading.memory import free_memory
 from visionmill._model.sample import Sample
+from visionmill._runtime.arrays import Array
 
 _LOOK_AGAIN_AFTER = 64 << 20  # bytes
 
@@ -25,6 +26,7 @@ class MemoryCache:
     def __init__(self, share: float) -> None:
         self._share = share
         self._entries: dict[int, _Entry] = {}
+        self._pictures: dict[tuple[str, int], Array] = {}
         self._lock = threading.Lock()
         self.used = 0
         self.is_full = False
@@ -45,11 +47,22 @@ class MemoryCache:
     def put(self, index: int, stamp: str, sample: Sample, size: int) -> None:
         self.forget(index)
         with self._lock:
-            if self.used > self._next_look:
-                self._look_at_free_memory()
-            if self.has_room(size) and index not in self._entries:
+            if index not in self._entries and self._took(size):
                 self._entries[index] = _Entry(stamp, sample, size)
-                self.used += size
+
+    def shared(self, name: str, most_level: int) -> tuple[Array, int] | None:
+        """A picture that several samples show, halved at most so often, and how often it is."""
+        for level in range(most_level, -1, -1):
+            if (picture := self._pictures.get((name, level))) is not None:
+                return picture, level
+        return None
+
+    def share(self, name: str, level: int, picture: Array) -> Array | None:
+        """The one copy that is held of this picture; None if there is no room."""
+        with self._lock:
+            if (name, level) not in self._pictures and self._took(picture.nbytes):
+                self._pictures[name, level] = picture
+            return self._pictures.get((name, level))
 
     def forget(self, index: int) -> None:
         with self._lock:
@@ -58,11 +71,18 @@ class MemoryCache:
 
     def release(self) -> None:
         with self._lock:
-            self._entries, self.used, self.is_full = {}, 0, False
+            self._entries, self._pictures, self.used, self.is_full = {}, {}, 0, False
             self._look_at_free_memory()
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
+
+    def _took(self, size: int) -> bool:
+        if self.used > self._next_look:
+            self._look_at_free_memory()
+        if fits := self.has_room(size):
+            self.used += size
+        return fits
 
     def _look_at_free_memory(self) -> None:
         """The model and other loaders take their memory after this one is made."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -48,9 +49,20 @@ class Relabelling:
             self.names = [SINGLE_CLASS]
 
     def __call__(self, sample: Sample, part: int) -> Sample:
-        ((name, view),) = sample.views.items()
-        table, instances, labels = self._tables[part], view.instances, sample.labels
-        semantic = view.semantic
+        table, labels = self._tables[part], sample.labels
+        views = {name: self._view(view, part) for name, view in sample.views.items()}
+        if table is not None or self._single_class:
+            labels = {}
+            numbers = self._numbers(np.array(list(sample.labels), np.int64), table).tolist()
+            for number, weight in zip(numbers, sample.labels.values(), strict=True):
+                if number != _DROPPED:
+                    labels[number] = labels.get(number, 0.0) + weight
+        elif views == sample.views:
+            return sample
+        return replace(sample, views=views, labels=labels)
+
+    def _view(self, view: View, part: int) -> View:
+        table, instances, semantic = self._tables[part], view.instances, view.semantic
         if not self._keep_crowds and (crowd := crowd_flags(instances)).any():
             instances = instances[~crowd]
         if table is not None or self._single_class:
@@ -58,15 +70,9 @@ class Relabelling:
                 semantic = self._map(semantic, part)
             classes = self._numbers(instances.classes, table)
             instances = instances._with(classes=classes)[classes != _DROPPED]
-            labels = {}
-            numbers = self._numbers(np.array(list(sample.labels), np.int64), table).tolist()
-            for number, weight in zip(numbers, sample.labels.values(), strict=True):
-                if number != _DROPPED:
-                    labels[number] = labels.get(number, 0.0) + weight
         elif instances is view.instances:
-            return sample
-        changed = View(view.pixels, instances, semantic=semantic, depth=view.depth)
-        return Sample(sample.key, {name: changed}, labels=labels, attributes=sample.attributes)
+            return view
+        return view._with(instances=instances, semantic=semantic)
 
     def _map(self, semantic: Array, part: int) -> Array:
         """0 is background, where a class that is left out goes too; classes count from 1."""

@@ -62,8 +62,10 @@ class _Survey:
         self.aspects = array.array("f")
         self._owners, self._classes = array.array("q"), array.array("q")
         for place, sample in enumerate(samples):
-            self.aspects.append(sample.size[0] / sample.size[1] if sample else 1.0)
-            found = {*sample.labels, *sample.instances.classes.tolist()} if sample else set()
+            views = list(sample.views.values()) if sample else []
+            self.aspects.append(views[0].size[0] / views[0].size[1] if views else 1.0)
+            found = set(sample.labels if sample else ())
+            found.update(*(view.instances.classes.tolist() for view in views))
             for index in found or {-1}:
                 self._owners.append(place)
                 self._classes.append(index + 1)

@@ -75,7 +75,7 @@ class Tally:
             batches=1,
             samples=int(job.result().valid.sum()),
             skipped=len(job.skipped),
-            sources=sum(len(trace.stamps) for trace in job.traces),
+            sources=sum(trace.pictures for trace in job.traces),
             decoded=sum(trace.decoded for trace in job.traces),
         )
         for trace in job.traces:

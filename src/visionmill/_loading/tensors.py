@@ -16,6 +16,8 @@ from visionmill._runtime.errors import UsageError
 if TYPE_CHECKING:
     from visionmill._loading.loader import Loader
 
+NEEDS_MAX_OBJECTS = "JAX compiles anew for each shape; give the loader max_objects"
+
 
 def rank_in_torch() -> tuple[int, int]:
     """This process's rank and the number of ranks, if torch has a process group."""
@@ -95,6 +97,8 @@ class ForJax(Converted):
         self._starts_early = True
 
     def _send(self, batch: Batch) -> Any:
+        if not batch._has_fixed_shapes:
+            raise UsageError(NEEDS_MAX_OBJECTS)
         return self._jax.device_put(self._converted(batch, self._narrow_enough), self._device)
 
     def _narrow_enough(self, array: Any) -> Any:

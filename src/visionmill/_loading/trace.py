@@ -15,6 +15,7 @@ class Trace:
 
     watch: Stopwatch = field(default_factory=Stopwatch)
     stamps: list[tuple[int, str | None]] = field(default_factory=list)
+    pictures: int = 0
     decoded: int = 0
     has_failed_reads: bool = False
 

@@ -1,0 +1,107 @@
+"""One array of pictures or maps, filled from any thread and in any order."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, Literal
+
+import cv2
+import numpy as np
+
+from visionmill._loading.memory import Blocks
+from visionmill._runtime.arrays import Array, Size, white
+
+Layout = Literal["NHWC", "NCHW"]
+
+# NumPy makes halves a value at a time, so bytes are looked up; OpenCV is given their bits.
+_HALVES = (np.arange(256, dtype=np.float32) / np.float32(255)).astype(np.float16).view(np.uint16)
+
+
+class Stack:
+    """Copies each picture in as soon as it is made, while the processor's cache still holds it.
+
+    The first picture is taken as the model for the rest; only if sizes differ is any copied twice.
+    """
+
+    def __init__(self, count: int, layout: Layout, stride: int, blocks: Blocks) -> None:
+        self._layout, self._stride, self._blocks = layout, stride, blocks
+        self._is_filled = [False] * count
+        self._array: Array | None = None
+        self._too_large: dict[int, Array] = {}
+        self._lock = threading.Lock()
+
+    def model_on(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """The slots, with the bands last. Only the first call's `H x W x C` and type count."""
+        with self._lock:
+            if self._array is None:
+                self._array = self._allocate(shape, dtype)
+            return self._bands_last(self._array)
+
+    def put(self, at: int, values: Array, dtype: np.dtype[Any]) -> None:
+        slot = self.model_on(values.shape, dtype)[at]
+        if values.shape[0] > slot.shape[0] or values.shape[1] > slot.shape[1]:
+            self._too_large[at] = values
+        else:
+            _copy(values, slot)
+        self._is_filled[at] = True
+
+    def finish(self, at_least: Size = (1, 1)) -> Array:
+        """The array, with zeros where nothing was put. The stack lets go of it."""
+        assert self._array is not None
+        array, self._array = self._array, None
+        slots = self._bands_last(array)
+        sides = [slots.shape[1:3], at_least[::-1], *(v.shape[:2] for v in self._too_large.values())]
+        largest = max(side[0] for side in sides), max(side[1] for side in sides)
+        if largest != slots.shape[1:3]:
+            array = self._allocate((*largest, slots.shape[3]), array.dtype)
+            for at, slot in enumerate(self._bands_last(array)):
+                if self._is_filled[at]:
+                    _copy(self._too_large.pop(at, slots[at]), slot)
+        for at, is_filled in enumerate(self._is_filled):
+            if not is_filled:
+                array[at] = 0
+        return array
+
+    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        *sides, bands = shape
+        sides = [-(-side // self._stride) * self._stride for side in sides]
+        picture = (*sides, bands) if self._layout == "NHWC" else (bands, *sides)
+        return self._blocks.empty((len(self._is_filled), *picture), dtype)
+
+    def _bands_last(self, array: Array) -> Array:
+        return array if self._layout == "NHWC" else array.transpose(0, 2, 3, 1)
+
+
+def _copy(image: Array, slot: Array) -> None:
+    """Into the top left of a slot, with zeros beside and below. Whole numbers become 0 to 1."""
+    height, width, bands = image.shape
+    if (height, width) != slot.shape[:2]:
+        slot[height:], slot[:height, width:] = 0, 0
+        slot = slot[:height, :width]
+    pairs = [(image, slot)]
+    if (
+        bands > 1
+        and slot.strides[2] > slot.itemsize == slot.strides[1]
+        and image.flags.c_contiguous
+    ):
+        # NumPy takes bands apart a value at a time; OpenCV does so in vectors.
+        planes = list(slot.transpose(2, 0, 1))
+        if image.dtype == slot.dtype:
+            cv2.split(image, planes)
+            return
+        pairs = list(zip(cv2.split(image), planes, strict=True))
+    for values, place in pairs:
+        if values.dtype == place.dtype or values.dtype.kind == "f":
+            place[...] = values
+        elif values.dtype == np.uint8 and place.dtype == np.float16:
+            _look_up_halves(values, place.view(np.uint16))
+        else:
+            np.divide(values, np.float32(white(values)), out=place, dtype=np.float32)
+
+
+def _look_up_halves(values: Array, bits: Array) -> None:
+    rows = np.ascontiguousarray(values).reshape(len(values), -1)
+    if bits.flags.c_contiguous:
+        cv2.LUT(rows, _HALVES, bits.reshape(rows.shape))
+    else:
+        bits[...] = cv2.LUT(rows, _HALVES).reshape(bits.shape)
