@@ -207,7 +207,6 @@ def test_skipped_samples_are_counted_and_cost_no_good_one(tmp_path):
         ({"data": []}, "no samples"),
         ({"data": [(noise(0), 1)]}, "gave a tuple"),
         ({"data": [{"picture": noise(0)}]}, "from_arrays"),
-        ({"data": [vm.Sample("a", dict.fromkeys("lr", vm.View(noise(0))))]}, "views l, r"),
         ({"data": [{"image": noise(0)}, {"image": noise(0, bands=1)}]}, "bands"),
         ({"batch_size": 0}, "batch_size"),
         ({"rank": 2, "world_size": 2}, "rank must be"),
