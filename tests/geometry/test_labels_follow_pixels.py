@@ -67,6 +67,7 @@ def some_op(name, choice):
         values = SIZES if field == "size" else VALUES
         if fields[field].is_required() or choice.random() < 0.7:
             for value in choice.sample(values, len(values)):
+                value = 3 if (field, value) == ("factor", 16) else value  # 27 million pixels
                 try:
                     kind(**parameters, **{field: value})
                 except vm.RecipeError:
@@ -93,6 +94,10 @@ def origin_of(image, point):
     return (found, slopes) if bend < 0.1 else None
 
 
+def is_seen(point, seen):
+    return (abs(seen[abs(seen[:, 0] - point[0]) < 1.5, 1] - point[1]) < 1.5).any()
+
+
 def check_keypoints(moved):
     image, checked = moved.image, 0
     seen = image[image[:, :, 2] > 0.999][:, :2]
@@ -107,10 +112,7 @@ def check_keypoints(moved):
             checked += 1
     # None whose surroundings are all there may be lost.
     well_inside = sum(
-        all(
-            abs(seen - (point + step)).max(axis=1).min() < 1.5
-            for step in ((4, 4), (-4, -4), (4, -4), (-4, 4))
-        )
+        all(is_seen(point + step, seen) for step in ((4, 4), (-4, -4), (4, -4), (-4, 4)))
         for point in KEYPOINTS
     )
     assert (moved.instances.keypoints[0, :, 2] > 0).sum() >= well_inside
@@ -166,7 +168,7 @@ def inside(instances, row, image):
 def is_whole(corners, image):
     seen = image[image[:, :, 2] > 0.999][:, :2]
     middle = corners.mean(axis=0)
-    return all(abs(seen - (c + (c - middle) / 15)).max(axis=1).min() < 1.5 for c in corners)
+    return all(is_seen(c + (c - middle) / 15, seen) for c in corners)
 
 
 def check_bare_box(box, image, upright):
