@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import cv2
 import numpy as np
 
-from visionmill._augment import direct
+from visionmill._augment import direct, mosaics, sensing
 from visionmill._augment.filters import apply_filters
 from visionmill._augment.layers import Layer, layers_of, stencil
 from visionmill._augment.op import PixelOp, check_partner
@@ -19,6 +20,7 @@ from visionmill._geometry.chain import Chain
 from visionmill._geometry.halving import halvings
 from visionmill._geometry.moves import Fill, Warp
 from visionmill._geometry.resample import resample
+from visionmill._model.bayer import to_mosaic
 from visionmill._runtime.arrays import Array, as_pixels, white
 from visionmill._runtime.randomness import array_generator
 
@@ -30,6 +32,30 @@ def render(track: Track, sources: Sources, view: str, layers: Sequence[Layer] = 
 
     layers: the track's, if they are at hand; their chains need then be traced only once.
     """
+    if mosaics.involves_raw(track, sources, view):
+        return _render_raw(track, sources, view, layers)
+    return _render(track, sources, view, layers)
+
+
+def _render_raw(track: Track, sources: Sources, view: str, layers: Sequence[Layer]) -> Array:
+    before = sources.view(track, view).sensor
+    after, last = sensing.sensor_after(track, before), []
+    if after and after.pattern and track.steps and _is_final(step := track.steps[-1]):
+        track, layers, last = track.until(-1), (), [step]
+    if before and mosaics.moves_as_it_is(track, before):
+        return apply_filters(_render(track, sources, view, layers), last)
+    dense = mosaics.on_three_bands(track, sources, view)
+    if after and after.packed:
+        dense = dense.then([sensing.doubling(track.chain.size)])
+    is_halved = before is not None and bool(least_halvings(dense))
+    sources = mosaics.Demosaiced(sources, halved=is_halved)
+    image = _render(dense, sources, view, layers if dense is track else ())
+    if after and after.pattern:
+        image = to_mosaic(image, after.pattern, packed=after.packed)
+    return apply_filters(image, last)
+
+
+def _render(track: Track, sources: Sources, view: str, layers: Sequence[Layer] = ()) -> Array:
     sources.watch.switch("warp")
     if not last_stage_start(track.steps) and direct.suits(track):
         return direct.render(track, layers or layers_of(track), sources, view)
@@ -40,7 +66,7 @@ def render_in_stages(track: Track, sources: Sources, view: str) -> Array:
     start, halved = last_stage_start(track.steps), 0
     if start:
         earlier = track.until(start)
-        image = render(earlier, sources, view)
+        image = _render(earlier, sources, view)
         chain = Chain(earlier.chain.size, moves_of(track.steps[start:]))
     else:
         chain = track.chain
@@ -95,11 +121,15 @@ def _is_pointwise(step: Filter | Erase) -> bool:
     return isinstance(step, Filter) and PixelOp._named(step.op).pointwise
 
 
+def _is_final(step: Step) -> TypeGuard[Filter]:
+    return isinstance(step, Filter) and PixelOp._named(step.op)._final
+
+
 def _finish(image: Array, steps: list[Filter | Erase], padding: _Padding) -> Array:
     """Run the pixel steps. Padding keeps its fill, and shows it to every op that looks around."""
     run: list[Filter] = []
     for step in steps:
-        final = isinstance(step, Filter) and PixelOp._named(step.op)._final
+        final = _is_final(step)
         if isinstance(step, Erase):
             image, run = _erase(_writable(apply_filters(image, run)), step), []
             continue
@@ -152,9 +182,10 @@ def _lay_over(image: Array, track: Track, at: int, sources: Sources, view: str) 
     overlay = track.steps[at]
     assert isinstance(overlay, Overlay)
     above = overlay.track.then(moves_of(track.steps[at:]))
-    check_partner(track, image, above.key, pixels_at_hand(sources.view(above, view)))
+    own = pixels_at_hand(sources.view(track, view))
+    check_partner(track, own, above.key, pixels_at_hand(sources.view(above, view)))
     if overlay.weight is not None:
-        pixels, weight = render(above, sources, view), overlay.weight
+        pixels, weight = _render(above, sources, view), overlay.weight
         flat = [each.reshape(len(each), -1) for each in (image, pixels)]
         return np.reshape(cv2.addWeighted(flat[0], 1 - weight, flat[1], weight, 0), image.shape)
     where = _covered_by(track, at)
@@ -162,7 +193,7 @@ def _lay_over(image: Array, track: Track, at: int, sources: Sources, view: str) 
     if width:
         # Only the part that shows is warped, straight from its source.
         crop = Warp(matrices.translation(-x, -y), (width, height))
-        pixels = render(above.then([crop]), sources, view)
+        pixels = _render(above.then([crop]), sources, view)
         below, where = image[y : y + height, x : x + width], where[y : y + height, x : x + width]
         if image.shape[2] <= 4:
             cv2.copyTo(pixels, where, below)

@@ -79,15 +79,13 @@ def _tabular_count(steps: Sequence[Filter]) -> int:
 
 def _apply(image: Array, step: Filter) -> Array:
     op = PixelOp._named(step.op)
-    result = op.apply(image, **step.values)
+    if image.dtype not in op.dtypes:  # in a plan, after an op that changed the type
+        raise RecipeError(f"{op.name} cannot take the {image.dtype} pixels that it is given")
+    result, due = op.apply(image, **step.values), np.dtype(op._makes or image.dtype)
     is_array = isinstance(result, np.ndarray)
     if is_array and result.ndim == 2:
         result = result[:, :, None]
-    if (
-        not is_array
-        or result.shape != image.shape
-        or not (op._final or result.dtype == image.dtype)
-    ):
+    if not is_array or result.shape != image.shape or not (op._final or result.dtype == due):
         got = f"{result.dtype} of shape {result.shape}" if is_array else type(result).__name__
-        raise RecipeError(f"{op.name} must return {image.dtype} of shape {image.shape}, not {got}")
+        raise RecipeError(f"{op.name} must return {due} of shape {image.shape}, not {got}")
     return np.ascontiguousarray(result)

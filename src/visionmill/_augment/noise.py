@@ -50,6 +50,13 @@ def add_noise(
     return out
 
 
+def unit_noise(height: int, width: int, seed: int) -> Iterator[tuple[slice, Array]]:
+    """Bands of rows, each with its float32 z, which must not be changed."""
+    with _bank_lock:
+        bank = _float_bank()
+    return _stretches(bank, height, width, seed)
+
+
 def _stretches(bank: Array, height: int, width: int, seed: int) -> Iterator[tuple[slice, Array]]:
     """Bands of rows, each with noise from a random place in the bank."""
     if width > _BANK_SIZE // 2:

@@ -131,6 +131,8 @@ class PixelOp(Op, abstract=True):
     _tabular: ClassVar[bool] = False
     # It leaves the picture's type or range, so it must come last, and it covers the padding.
     _final: ClassVar[bool] = False
+    # The type that it returns, if that is not the one it was given.
+    _makes: ClassVar[Any] = None
 
     def _misfit(self, image: Array) -> str | None:
         return None  # a `fill` of its own is whatever its `apply` makes of it
