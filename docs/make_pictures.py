@@ -30,6 +30,7 @@ GROUPS = {
     "Colour": ("tone", "colour"),
     "Effects": ("grain", "detail", "erasing", "weather"),
     "ISP filters": ("isp",),
+    "RAW": ("raw",),
     "Several samples": ("mixing",),
     "Control": ("control",),
 }

@@ -12,6 +12,7 @@ if _TYPE_CHECKING:
     from visionmill import isp as isp
     from visionmill import ops as ops
     from visionmill._adapters.compose import Compose as Compose
+    from visionmill._augment.developing import develop as develop
     from visionmill._augment.plan import Plan as Plan
     from visionmill._augment.recipe import Recipe as Recipe
     from visionmill._formats.dataset import Dataset as Dataset
@@ -39,6 +40,7 @@ if _TYPE_CHECKING:
     from visionmill._model.links import Link as Link
     from visionmill._model.sample import Sample as Sample
     from visionmill._model.sample import View as View
+    from visionmill._model.sensor import Sensor as Sensor
     from visionmill._model.shapes import Mask as Mask
     from visionmill._model.shapes import Polygon as Polygon
     from visionmill._runtime.errors import InputError as InputError
@@ -57,6 +59,7 @@ _HOMES = {
     name: module
     for module, names in {
         "_adapters.compose": "Compose",
+        "_augment.developing": "develop",
         "_augment.plan": "Plan",
         "_augment.recipe": "Recipe",
         "_formats.dataset": "Dataset open",
@@ -81,6 +84,7 @@ _HOMES = {
         "_model.instances": "Instances",
         "_model.links": "Camera Link",
         "_model.sample": "Sample View",
+        "_model.sensor": "Sensor",
         "_model.shapes": "Mask Polygon",
         "_runtime.errors": "InputError OutputError Problem RecipeError UsageError VisionmillError "
         "VisionmillWarning",

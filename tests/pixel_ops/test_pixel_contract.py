@@ -14,6 +14,7 @@ PIXEL_OPS = [
     for kind in REGISTRY.values()
     if kind.__module__.startswith("visionmill.")
     and (issubclass(kind, ops.PixelOp) or kind is ops.ColorJitter)
+    and not getattr(kind, "_makes", None)  # these change the type; see tests/raw
 ]
 # OpenCV takes an array of up to four values for a scalar.
 SIZES = [(1, 1), (1, 4), (4, 1), (2, 2), (3, 1), (1, 9), (5, 3), (37, 53), (64, 48)]

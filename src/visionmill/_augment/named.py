@@ -59,6 +59,14 @@ def _aerial(size: Any) -> _Made:
     ], {}
 
 
+def _raw(size: Any, **dark: Any) -> _Made:
+    return [ops.Letterbox(size=512 if size is None else size, fill=0), ops.Unprocess(**dark)], {}
+
+
+def _night(size: Any) -> _Made:
+    return _raw(size, brightness=(0.1, 0.3), noise="log")
+
+
 def _none(size: Any) -> _Made:
     return [] if size is None else [ops.Letterbox(size=size)], {}
 
@@ -69,5 +77,7 @@ RECIPES: dict[str, Callable[[Any], _Made]] = {
     "yolo": _yolo,
     "classify": _classify,
     "aerial": _aerial,
+    "raw": _raw,
+    "night": _night,
     "none": _none,
 }

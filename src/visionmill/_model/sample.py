@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from visionmill._model.boxes import to_corners
+from visionmill._model.developing import for_display
 from visionmill._model.drawing import draw_labels, to_png
 from visionmill._model.instances import NO_INSTANCES, Instances, column
 from visionmill._model.links import Camera, Link, check_links
@@ -236,10 +237,15 @@ class Sample:
         return next(iter(self.views.values()))
 
     def draw(self, classes: Sequence[str] = (), *, longest_side: int | None = None) -> Array:
-        """An RGB uint8 picture of the views, side by side, with every label drawn."""
+        """An RGB uint8 picture of the views, side by side, with labels drawn and RAW developed."""
         pictures = [
             draw_labels(
-                view.image, view.instances, view.semantic, view.depth, classes, longest_side
+                for_display(view.image, view.sensor),
+                view.instances,
+                view.semantic,
+                view.depth,
+                classes,
+                longest_side,
             )
             for view in self.views.values()
         ]

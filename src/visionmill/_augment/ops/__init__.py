@@ -56,6 +56,7 @@ from visionmill._augment.ops.isp import (
     ISPWhiteBalance,
 )
 from visionmill._augment.ops.mixing import CopyPaste, CutMix, MixUp, Mosaic
+from visionmill._augment.ops.raw import Develop, Unprocess
 from visionmill._augment.ops.tone import (
     CLAHE,
     AutoContrast,
@@ -100,6 +101,7 @@ __all__ = [
     "CopyPaste",
     "Crop",
     "CutMix",
+    "Develop",
     "Downscale",
     "Elastic",
     "Equalize",
@@ -157,5 +159,6 @@ __all__ = [
     "SomeOf",
     "Transpose",
     "TrivialAugment",
+    "Unprocess",
     "VerticalFlip",
 ]
