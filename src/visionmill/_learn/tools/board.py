@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -24,6 +25,14 @@ def tensorboard(logs: str | os.PathLike[str], port: int | None = None) -> Iterat
 
     port: by default 6006 or the next free one; 0 is any.
     """
+    with board_process(logs, port) as (address, _):
+        yield address
+
+
+@contextlib.contextmanager
+def board_process(
+    logs: str | os.PathLike[str], port: int | None = None
+) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
     import_extra("tensorboard", "train", "--tensorboard")
     command = [sys.executable, "-P", "-m", "tensorboard.main", f"--logdir={os.path.abspath(logs)}"]
     command += ["--host=127.0.0.1", "--load_fast=false"]  # the fast loader is a second server
@@ -39,4 +48,4 @@ def tensorboard(logs: str | os.PathLike[str], port: int | None = None) -> Iterat
                     cause = f"TensorBoard did not start: {last_lines(said, 3)}"
                     raise VisionmillError(cause, kind="no-tensorboard")
                 time.sleep(0.1)
-            yield found[0].decode()
+            yield found[0].decode(), server

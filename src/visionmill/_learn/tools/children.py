@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
+
+from visionmill._learn.tools.mail import PASSWORD_VARIABLE
 
 
 @contextlib.contextmanager
@@ -20,6 +24,7 @@ def child(
     environment: Mapping[str, str] | None = None,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Its status is the command's, or 128 plus the signal that ended it. No shell is involved."""
+    inherited = {name: value for name, value in os.environ.items() if name != PASSWORD_VARIABLE}
     process = subprocess.Popen(
         [sys.executable, "-P", str(Path(__file__).with_name("minder.py")), *command],
         bufsize=0,
@@ -27,7 +32,7 @@ def child(
         stdout=output,
         stderr=subprocess.STDOUT,
         cwd=folder,
-        env={**os.environ, **(environment or {})},
+        env={**inherited, **(environment or {})},
         start_new_session=True,  # so that a signal to our whole group spares the minder
     )
     try:
@@ -37,6 +42,28 @@ def child(
         with contextlib.suppress(OSError), process.stdin:
             process.stdin.write(b"\n")
         process.wait()
+
+
+@contextlib.contextmanager
+def ending_on_sigterm() -> Iterator[None]:
+    """SIGTERM raises SystemExit, so that what is open gets closed. A host's own handler stays."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    owner = os.getpid()
+
+    def end(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        if os.getpid() != owner:  # a forked worker must not close what is its parent's
+            signal.raise_signal(number)
+        raise SystemExit(128 + number)
+
+    signal.signal(signal.SIGTERM, end)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def last_lines(path: Path, count: int = 10) -> str:

@@ -8,14 +8,24 @@ import os
 import re
 import smtplib
 import ssl
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from email.message import EmailMessage
 from email.utils import formatdate, make_msgid
+from typing import Any
 
 from visionmill._runtime.errors import UsageError, excerpt, suggest, whole_number
 
 PASSWORD_VARIABLE = "VISIONMILL_SMTP_PASSWORD"
+# For a trainer's settings; 0 and "" mean that none is given.
+MAIL_DEFAULTS = {
+    "host": "",
+    "to": [""],
+    "sender": "",
+    "security": "starttls",
+    "port": 0,
+    "user": "",
+}
 _PORTS = {"starttls": 587, "ssl": 465, "none": 25}
 _ADDRESS = re.compile(r"[\w.!#$%&'*+/=?^`{|}~-]{1,64}@[\w.-]{1,255}")
 _TIMEOUT_SECONDS = 20
@@ -77,6 +87,34 @@ def send_mail(
     if reason:
         (log or logging.getLogger("visionmill")).warning("The mail was not sent: %s", reason)
     return not reason
+
+
+def mail_settings(given: Mapping[str, Any]) -> MailSettings | None:
+    """From settings shaped like `MAIL_DEFAULTS`. None if they ask for no mail."""
+    to = ",".join(given["to"])
+    if not (given["host"] or to):
+        return None
+    optional = {name: given[name] or None for name in ("sender", "port", "user")}
+    return MailSettings(given["host"], to, security=given["security"], **optional)
+
+
+@contextlib.contextmanager
+def mailing(
+    settings: MailSettings | None, run: str, log: logging.Logger | None = None
+) -> Iterator[list[str]]:
+    """Mails how the block ended, with the lines that it added to the list."""
+    lines: list[str] = []
+    ending = "finished"
+    try:
+        yield lines
+    except BaseException as error:
+        ending = "failed" if isinstance(error, Exception) else "was stopped"
+        lines.append(f"{type(error).__name__}: {error}")
+        raise
+    finally:
+        if settings is not None:
+            subject = f"Training {ending}: {run}"
+            send_mail(settings, subject, "\n".join([subject, "", *lines]), log=log)
 
 
 def _recipients(settings: MailSettings) -> list[str]:

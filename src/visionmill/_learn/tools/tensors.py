@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from visionmill._loading.batch import Batch
 from visionmill._runtime.errors import UsageError, suggest
 from visionmill._runtime.extras import import_extra
 
@@ -88,7 +89,7 @@ def peak_gpu_memory() -> int | None:
 def to_device(batch: Any, device: Any, *, non_blocking: bool = False) -> Any:
     """The same nest of mappings, lists, tuples and dataclasses, with its tensors on `device`.
 
-    NumPy arrays of numbers become tensors. Everything else stays as it is.
+    NumPy arrays of numbers become tensors, and a `Batch` its `padded` dict. The rest stays.
     """
     torch = _torch("to_device")
 
@@ -105,6 +106,8 @@ def to_device(batch: Any, device: Any, *, non_blocking: bool = False) -> Any:
             return twin
         if isinstance(part, (list, tuple)):
             return getattr(part, "_make", type(part))([moved(item) for item in part])
+        if isinstance(part, Batch):
+            return moved(part.to("padded"))
         if _is_record(part):
             record = copy.copy(part)
             for field in dataclasses.fields(part):
@@ -126,6 +129,8 @@ def batch_size(batch: Any) -> int:
 def _arrays(part: Any) -> Iterator[Any]:
     if hasattr(part, "shape"):
         yield part
+    elif isinstance(part, Batch):
+        yield part.images
     elif _is_record(part):
         yield from _arrays([getattr(part, field.name) for field in dataclasses.fields(part)])
     elif isinstance(part, (Mapping, list, tuple)):
