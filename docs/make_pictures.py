@@ -140,7 +140,7 @@ def _row(kind: type[ops.Op]) -> str:
 
 
 def _short(value: Any) -> str:
-    return re.sub(r"(\.\d{3})\d+", r"\1", repr(value))
+    return re.sub(r"\d\.\d{7,}", lambda number: f"{float(number[0]):.3f}", repr(value))
 
 
 def _takes(kind: type[ops.Op]) -> str:
