@@ -1,0 +1,62 @@
+"""FlyingChairs: 00001_img1.ppm, 00001_img2.ppm and 00001_flow.flo, and a list of their splits."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+from visionmill._codecs.text import MAX_YAML_BYTES, decode_text
+from visionmill._formats.base import TRAIN
+from visionmill._formats.pairs.pair import Folders, Pair, tagged
+from visionmill._formats.source import Source
+from visionmill._runtime.errors import InputError, excerpt
+
+SPLIT_LIST = "FlyingChairs_train_val.txt"
+_MEMBER = re.compile(r"(.+)_(?:img[12]\.ppm|flow\.flo)")
+_SPLITS = {"1": TRAIN, "2": "val"}
+
+
+def pairs(folders: Folders) -> Iterator[Pair]:
+    keys = (key for end in ("ppm", "flo") for key in folders.source.by_extension.get(end, ()))
+    stems = {found[1] for found in map(_MEMBER.fullmatch, keys) if found}
+    # In the order of their flow files, which is the list's.
+    ordered = sorted(stems, key=lambda stem: f"{stem}_flow.flo")
+    splits = _listed_splits(folders.source, ordered) if stems else {}
+    for stem in ordered:
+        folder, flow = stem.rpartition("/")[0], tagged(stem, "_flow.flo")
+        pictures = {}
+        for view, name in (("first", "_img1"), ("second", "_img2")):
+            pictures[view] = folders.present(tagged(stem, f"{name}.png")) or tagged(
+                stem, f"{name}.ppm"
+            )
+        key, truths = pictures["first"].key, {"flow": flow} if folders.has(flow.key) else {}
+        yield Pair(key, key, folder, splits.get(stem) or folders.split(folder), pictures, truths)
+
+
+def split_list_of(source: Source) -> str | None:
+    return next(iter(source.named(re.escape(SPLIT_LIST), "txt")), None)
+
+
+def encode_split_list(flows: Iterable[tuple[str, str]]) -> bytes:
+    """From each flow file's key and split."""
+    return "".join("1\n" if split == TRAIN else "2\n" for _, split in sorted(flows)).encode()
+
+
+def _listed_splits(source: Source, stems: list[str]) -> dict[str, str]:
+    if (key := split_list_of(source)) is None:
+        return {}
+    file, splits = source.storage.address(key), []
+    for number, line in enumerate(decode_text(source.read(key, MAX_YAML_BYTES), file).split("\n")):
+        if word := line.strip():
+            if word not in _SPLITS:
+                cause = f"a line must be 1 for training or 2 for validation, not {excerpt(word)}"
+                raise InputError(cause, file=file, line=number + 1)
+            splits.append(_SPLITS[word])
+    if len(splits) == len(stems):
+        return dict(zip(stems, splits, strict=True))
+    # A part of the dataset, with the list of the whole.
+    names = [stem.rpartition("/")[2] for stem in stems]
+    if all(re.fullmatch(r"\d{1,9}", name) and 0 < int(name) <= len(splits) for name in names):
+        return {stem: splits[int(name) - 1] for stem, name in zip(stems, names, strict=True)}
+    cause = f"it has {len(splits):,} lines for {len(stems):,} pairs; give it one line for each"
+    raise InputError(cause, file=file)

@@ -1,0 +1,86 @@
+"""The layouts of pairs, and telling which one a source is in."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from visionmill._formats.pairs import chairs, kitti, middlebury, sintel, things
+from visionmill._formats.pairs.pair import VISIBLE_ONLY, Folders, Pair
+from visionmill._formats.source import Source
+from visionmill._runtime.errors import InputError, warning
+
+LAYOUTS: dict[str, Callable[[Folders], Iterable[Pair]]] = {
+    "kitti-scene-flow": kitti.scene_flow_pairs,
+    "kitti-flow": lambda folders: itertools.chain(
+        kitti.flow_pairs(folders), middlebury.png_flow_pairs(folders)
+    ),
+    "kitti-stereo": kitti.stereo_pairs,
+    "sintel": sintel.pairs,
+    "flying-chairs": chairs.pairs,
+    "flying-things-flow": things.flow_pairs,
+    "flying-things-stereo": things.stereo_pairs,
+    "middlebury-flow": middlebury.flow_pairs,
+    "middlebury-stereo": middlebury.stereo_pairs,
+    # These are read only when they are asked for.
+    "sintel-clean": functools.partial(sintel.pairs, passes=["clean"]),
+    "sintel-final": functools.partial(sintel.pairs, passes=["final"]),
+}
+_PARTS = ("sintel-clean", "sintel-final")
+_TRUTH_FOLDER = re.compile(r"(flow|disp)_(occ|noc)(_[01])?|disparit(y|ies)|optical_flow")
+
+
+class Sighting(NamedTuple):
+    layout: str
+    file: str
+    has_truth: bool
+
+
+def sight_pairs(source: Source) -> Sighting | None:
+    """It goes by names alone. Where truth lies ready, a layout that has it comes first."""
+    folders, found = Folders(source), {}
+    for name in (name for name in LAYOUTS if name not in _PARTS and not source.file):
+        if sighting := _sight(name, folders):
+            found[name] = sighting
+    with_truth = {name: each for name, each in found.items() if each.has_truth}
+    found = with_truth or found
+    if "kitti-scene-flow" in found:
+        found = {
+            name: each for name, each in found.items() if name not in ("kitti-flow", "kitti-stereo")
+        }
+    if len(found) > 1:
+        first, *others = found
+        cause = f"it is read as {first}; it also holds {', '.join(others)}, which --format chooses"
+        source.problems.append(warning("second-format", source.storage.address(), cause))
+    return next(iter(found.values()), None)
+
+
+def refuse_unread_pairs(source: Source) -> None:
+    """Before a source is taken for plain pictures or class folders."""
+    folders = (f for f in source.tree if _TRUTH_FOLDER.fullmatch(f.rpartition("/")[2]))
+    for key in itertools.islice(itertools.chain(source.label_files("flo", "pfm"), folders), 1):
+        cause = (
+            "this seems to be flow or disparity, but its pictures are in no layout that is read; "
+            "give the dataset's top folder. For the pictures alone, use --format pictures"
+        )
+        raise InputError(cause, file=source.storage.address(key), kind="unknown-format")
+    for folder, names in source.tree.items():
+        is_left = names and folder.rpartition("/")[2] == "left"
+        if is_left and source.tree.get(folder.removesuffix("left") + "right") == names:
+            cause = "'right' has the same names, but these are read as single pictures, not pairs"
+            source.problems.append(warning("unread-pairs", source.storage.address(folder), cause))
+            return
+
+
+def _sight(layout: str, folders: Folders) -> Sighting | None:
+    best = None
+    for pair in LAYOUTS[layout](folders):
+        if all(folders.has(file.key) for file in pair.pictures.values()):
+            links = {link.removesuffix(VISIBLE_ONLY) for link in pair.truths}
+            if links and (layout != "kitti-scene-flow" or links >= {"flow", "disparity"}):
+                return Sighting(layout, next(iter(pair.truths.values())).key, True)
+            best = best or Sighting(layout, pair.key, False)
+    return best

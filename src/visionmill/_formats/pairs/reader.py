@@ -1,0 +1,178 @@
+"""From a pair's files to its sample."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from visionmill._codecs.calibration import MAX_CALIBRATION_BYTES, decode_calibration
+from visionmill._codecs.motion import MAX_MAP_BYTES, decode_map
+from visionmill._codecs.pictures import EncodedPicture
+from visionmill._codecs.ppm import PpmPicture
+from visionmill._formats.base import Catalogue, Entry, Loaded
+from visionmill._formats.pairs import chairs
+from visionmill._formats.pairs.calibration import Calibration
+from visionmill._formats.pairs.layouts import LAYOUTS
+from visionmill._formats.pairs.pair import VISIBLE_ONLY, Folders, Pair
+from visionmill._formats.source import Source
+from visionmill._model.links import Camera, Link
+from visionmill._model.sample import Sample, View
+from visionmill._runtime.arrays import Size
+from visionmill._runtime.errors import InputError, Problem, UsageError, warning
+from visionmill._runtime.storage import read_whole
+
+Contents = Mapping[str, bytes]  # by key
+# The camera of a later frame, which a variant's calibration holds where it differs.
+LATER = "_next"
+
+
+class PairReader:
+    """A `Reader`. An entry's files are its pictures, then its labels."""
+
+    doubt: str | None = None
+    has_pictures = holds_pairs = True
+
+    def __init__(self, source: Source, layout: str) -> None:
+        if source.options.images is not None or source.file:
+            cause = "pairs are found by their layout; give the folder that holds pictures and truth"
+            raise UsageError(cause, file=source.storage.address(source.file or ""))
+        self.format, self.storage, self._pixels = layout, source.storage, source.options.pixels
+        self.settings: Any = (layout, source.options)
+        self.problems: list[Problem] = list(source.problems)
+        self.split_list = chairs.split_list_of(source) if layout == "flying-chairs" else None
+        folders = Folders(source)
+        pairs = sorted(self._whole(folders, [*LAYOUTS[layout](folders)]), key=lambda p: p.key)
+        if not (pairs or self.problems or source.options.still_arriving):
+            cause = f"there are no pairs in {layout}'s layout here; give the dataset's top folder"
+            raise InputError(cause, file=self.storage.address(), kind="no-pictures")
+        self.pairs = {pair.key: pair for pair in pairs}
+        self.entries = [entry_of(pair) for pair in pairs]
+        self.folders = sorted({key.rpartition("/")[0] for e in self.entries for key in e.files})
+        kinds = {pair.ends(link).kind for pair in pairs for link in pair.truths}
+        self.catalogue = Catalogue(kinds=frozenset({"pairs", *kinds}))
+        if layout == "flying-chairs" and not self.split_list:
+            cause = f"there is no {chairs.SPLIT_LIST} in it, so no pair is kept for validation"
+            self.problems.append(warning("no-split-list", self.storage.address(), cause))
+
+    def class_names(self) -> list[str]:
+        return []
+
+    def stamps(self) -> list[str]:
+        return list(map(self.stamp, self.entries))
+
+    def stamp(self, entry: Entry) -> str:
+        return " ".join([str(self.storage.stamp(key)) for key in entry.files])
+
+    def read(self, entry: Entry) -> list[bytes]:
+        limits = (
+            MAX_CALIBRATION_BYTES if k.endswith(".txt") else MAX_MAP_BYTES for k in entry.files
+        )
+        return [read_whole(self.storage, *each) for each in zip(entry.files, limits, strict=True)]
+
+    def parse(self, entry: Entry, contents: list[bytes]) -> Loaded:
+        sample = self.sample(self.pairs[entry.key], dict(zip(entry.files, contents, strict=True)))
+        picture = next(iter(sample.views.values())).pixels
+        assert isinstance(picture, EncodedPicture)
+        return Loaded(sample, picture, [])
+
+    def sample(self, pair: Pair, contents: Contents) -> Sample:
+        """Its links are those whose files are among `contents`."""
+        pictures = {v: self._picture(file.key, contents) for v, file in pair.pictures.items()}
+        size = next(iter(pictures.values())).size
+        for picture in pictures.values():
+            _require_size(picture.size, size, picture.file)
+        cameras, baseline = self._rig(pair, contents)
+        views = {name: View(each, camera=cameras.get(name)) for name, each in pictures.items()}
+        links = {
+            name: self._link(pair, name, contents, size, baseline)
+            for name, file in pair.truths.items()
+            if file.key in contents
+        }
+        attributes = {"baseline": baseline} if baseline and "disparity" not in links else {}
+        return Sample(pair.key, views, links=links, attributes=attributes)
+
+    def _whole(self, folders: Folders, pairs: list[Pair]) -> Iterable[Pair]:
+        labelled = {pair.part for pair in pairs if pair.truths}
+        unlabelled = []
+        for pair in pairs:
+            if missing := [f.key for f in pair.pictures.values() if not folders.has(f.key)]:
+                cause = "this picture is missing, so its pair was left out"
+                error = InputError(
+                    cause, file=self.storage.address(missing[0]), kind="missing-picture"
+                )
+                self.problems.append(error.problem)
+            elif pair.part in labelled and not pair.truths:
+                unlabelled.append(pair.key)
+            else:
+                yield pair
+        for key in unlabelled[:1]:
+            cause = (
+                f"{len(unlabelled):,} pair(s), such as this, have no flow or disparity though "
+                "those beside them do, and were left out"
+            )
+            self.problems.append(warning("missing-label", self.storage.address(key), cause))
+
+    def _picture(self, key: str, contents: Contents) -> EncodedPicture:
+        if contents[key].startswith(b"P6"):
+            return PpmPicture(contents[key], self.storage.address(key))
+        return EncodedPicture(contents[key], self.storage.address(key), self._pixels)
+
+    def _link(
+        self, pair: Pair, name: str, contents: Contents, size: Size, baseline: float | None
+    ) -> Link:
+        key, (kind, source, target, on) = pair.truths[name].key, pair.ends(name)
+        file = self.storage.address(key)
+        values, valid = decode_map(kind, contents[key], file)
+        _require_size(valid.shape[::-1], size, file)
+        if pair.invalid:
+            mask = self._picture(pair.invalid.key, contents)
+            _require_size(mask.size, size, mask.file)
+            invalid = mask.decode()[:, :, 0] > 0
+            values[invalid], valid[invalid] = 0, False
+        baseline = baseline if kind == "disparity" else None
+        return Link._unchecked(
+            kind, source, target, values, valid, sparse=pair.sparse, baseline=baseline, on=on
+        )
+
+    def _rig(self, pair: Pair, contents: Contents) -> tuple[dict[str, Camera], float | None]:
+        if pair.calibration is None:
+            return {}, None
+        file = self.storage.address(pair.calibration.key)
+        found = Calibration(decode_calibration(contents[pair.calibration.key], file), _file=file)
+        keys = camera_keys(pair, found)
+        cameras = {
+            view: found.camera(key if key in found.projections else key.removesuffix(LATER))
+            for view, key in keys.items()
+        }
+        if "right" not in keys:
+            return cameras, None
+        if not (baseline := found.baseline(keys["left"], keys["right"])) > 0:
+            cause = f"it gives a baseline of {baseline:g}; the right camera must be to the right"
+            raise InputError(cause, file=file, kind="bad-calibration")
+        return cameras, baseline
+
+
+def entry_of(pair: Pair, *, with_visible_only: bool = False) -> Entry:
+    spare = {file for link, file in pair.truths.items() if link.endswith(VISIBLE_ONLY)}
+    labels = (file for file in pair.labels if with_visible_only or file not in spare)
+    files = tuple(file.key for file in (*pair.pictures.values(), *labels))
+    return Entry(pair.key, (pair.split,), files, True)
+
+
+def camera_keys(pair: Pair, calibration: Calibration) -> dict[str, str]:
+    """Each view's key in the calibration file."""
+    first = next(iter(calibration.projections))
+    form = next(form for form in ("P_rect_0", "P", "cam") if first.startswith(form))
+    return {
+        view: f"{form}{pair.cameras[view.startswith('right')]}"
+        + LATER * view.endswith(("second", "_next"))
+        for view in pair.pictures
+    }
+
+
+def _require_size(found: tuple[int, ...], size: Size, file: str) -> None:
+    if found != size:
+        cause = (
+            f"it is {found[0]} x {found[1]}, but its pair's first picture is {size[0]} x {size[1]}"
+        )
+        raise InputError(cause, file=file, kind="size-mismatch")
