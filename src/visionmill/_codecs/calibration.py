@@ -82,8 +82,8 @@ def _lines(content: bytes, file: str) -> _Lines:
 def _projection(lines: _Lines, key: str, columns: int, file: str) -> Array:
     matrix = np.zeros((3, 4))
     matrix[:, :columns] = _numbers(lines, key, 3 * columns, file).reshape(3, columns)
-    if abs(np.linalg.det(matrix[:, :3])) < 1e-9:
-        cause = f"{key} is not a camera: its focal length is 0"
+    if not np.linalg.det(matrix[:, :3]) > 0:
+        cause = f"{key} is not a camera: its focal lengths must be above 0"
         raise InputError(cause, file=file, line=lines[key][0], kind="bad-calibration")
     return matrix
 

@@ -16,7 +16,7 @@ from visionmill._formats.pack.values import MALFORMED, dumps, loads, to_plain
 from visionmill._runtime.errors import InputError, UsageError
 from visionmill._runtime.storage import Storage, read_whole
 
-PACK_VERSION = 1
+PACK_VERSION = 2  # version 1 had no links, cameras or sensors
 _MAX_BYTES = 256 << 20
 _Count = Annotated[int, Meta(ge=0, lt=2**62)]
 

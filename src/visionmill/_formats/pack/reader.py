@@ -51,6 +51,7 @@ class PackReader:
         self.folders = ["shards"]
         self.doubt: str | None = None
         self.has_pictures = manifest.has_pictures
+        self.holds_pairs = "pairs" in self.catalogue.kinds
         self.settings: object = (self.format, options)
 
     def table(self, columns: Sequence[str] | None = None) -> Table:
@@ -99,13 +100,15 @@ class PackReader:
     def parse(self, entry: Entry, contents: list[bytes]) -> Loaded:
         sample = self.sample(self._rows[entry.key], contents[1])
         file = f"{self.storage.address(entry.files[1])} ({sample.key})"
-        if len(sample.views) > 1:
+        if len(sample.views) > 1 and not self.holds_pairs:
             cause = f"it has {len(sample.views)} views, and this command takes samples of one"
             raise InputError(f"{cause}; read it with vm.open", file=file, kind="several-views")
-        (view,) = sample.views.values()
+        view = next(iter(sample.views.values()))
         picture = view.pixels
         if not isinstance(picture, (EncodedPicture, AbsentPicture)):
             picture = _DecodedPicture(view.image, file)
+        if len(sample.views) > 1:
+            return Loaded(sample, picture, [])
         return Loaded(replace(sample, key=entry.key, views={MAIN_VIEW: view}), picture, [])
 
     @lazy

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import io
 import json
-import math
 import re
 from typing import Any
 
@@ -15,14 +12,17 @@ import numpy as np
 from visionmill._codecs.pictures import AbsentPicture, EncodedPicture, PixelMode, encode_picture
 from visionmill._formats.base import Task
 from visionmill._formats.pack import tar
+from visionmill._formats.pack.arrays import add_array, add_link, array_of, link_of
 from visionmill._formats.pack.objects import instances_of, plain_instances
 from visionmill._formats.pack.values import MALFORMED, dumps, loads, to_plain
+from visionmill._model.links import Camera
 from visionmill._model.sample import Sample, View
+from visionmill._model.sensor import Sensor
 from visionmill._runtime.arrays import Array, read_only, to_8_bits
 from visionmill._runtime.errors import InputError
 
-ARRAY = "npy"
 _MAPS = ("semantic", "depth")
+_KEPT_AS_FILES = ("jpeg", "png", "webp", "bmp", "tiff")
 _KEY = re.compile(rb'\{"key":("(?:[ !#-\[\]-~]|\\["\\bfnrt]|\\u[0-9a-f]{4})*"),"views":')
 
 
@@ -37,8 +37,17 @@ def encode(sample: Sample, *, raw_maps: bool) -> bytes:
         for kind in _MAPS:
             if (values := getattr(view, kind)) is not None:
                 plain[kind] = _add_map(members, f"{start}{kind}.", values, raw_maps)
+        if view.camera is not None:
+            plain["camera"] = view.camera.matrix.tolist()
+        if view.sensor is not None:
+            plain["sensor"] = view.sensor._to_stored()
         views.append(plain)
     document: dict[str, Any] = {"key": sample.key, "views": views}
+    if sample.links:
+        document["links"] = [
+            {"name": to_plain(name), **add_link(members, f"link{number}.", link, raw_maps)}
+            for number, (name, link) in enumerate(sample.links.items())
+        ]
     if sample.labels:
         document["labels"] = [[int(at), to_plain(weight)] for at, weight in sample.labels.items()]
     if sample.attributes:
@@ -56,18 +65,20 @@ def decode(
         key, views = document["key"], {}
         for plain in document["views"]:
             size = tuple(plain["size"])
-            picture = _picture(members, plain["picture"], size, f"{shard} ({key})", pixels)
-            maps = {kind: _map(members, plain[kind]) for kind in _MAPS if kind in plain}
+            mode: PixelMode = "stored" if "sensor" in plain else pixels
+            picture = _picture(members, plain["picture"], size, f"{shard} ({key})", mode)
             instances = instances_of(plain["instances"], size)
             if task:  # the other readers' modules would slow the opening of every pack
                 from visionmill._formats.reading import for_task
 
                 instances = for_task(instances, task)
-            view = views[plain["name"]] = View(picture, instances, **maps)
+            view = views[plain["name"]] = View(picture, instances, **_extras(members, plain))
             if view.size != size:
                 raise ValueError(f"its picture is {view.size}, but its labels are for {size}")
         labels = dict(document.get("labels", ()))
-        return Sample(key, views, labels=labels, attributes=document.get("attributes", {}))
+        links = {plain["name"]: link_of(members, plain) for plain in document.get("links", ())}
+        attributes = document.get("attributes", {})
+        return Sample(key, views, links=links, labels=labels, attributes=attributes)
     except (*MALFORMED, cv2.error) as error:
         cause = f"a sample is not in the form of a pack ({error!r:.120}); pack the source again"
         raise InputError(cause, file=shard, kind="damaged-pack") from error
@@ -75,8 +86,8 @@ def decode(
 
 def picture_type(view: View) -> str:
     """The extension of the file that the view unpacks to."""
-    if isinstance(view.pixels, EncodedPicture):
-        return "jpg" if view.pixels.file_type == "jpeg" else view.pixels.file_type
+    if file := _file_of(view):
+        return "jpg" if file.file_type == "jpeg" else file.file_type
     if isinstance(view.pixels, AbsentPicture):
         return "jpg"
     return lossless_type(view.image)
@@ -87,15 +98,31 @@ def lossless_type(image: Array) -> str:
 
 
 def holds_arrays(view: View) -> bool:
-    return not isinstance(view.pixels, (EncodedPicture, AbsentPicture))
+    return not (_file_of(view) or isinstance(view.pixels, AbsentPicture))
+
+
+def _file_of(view: View) -> EncodedPicture | None:
+    """The picture's file, if its bytes alone give the pixels. A RAW file's do not."""
+    pixels = view.pixels
+    if not isinstance(pixels, EncodedPicture) or view.sensor or getattr(pixels, "is_raw", False):
+        return None
+    return pixels if pixels.file_type in _KEPT_AS_FILES else None
+
+
+def _extras(members: dict[str, memoryview], plain: dict[str, Any]) -> dict[str, Any]:
+    extras: dict[str, Any] = {kind: _map(members, plain[kind]) for kind in _MAPS if kind in plain}
+    if "camera" in plain:
+        extras["camera"] = Camera(plain["camera"])
+    if "sensor" in plain:
+        extras["sensor"] = Sensor._from_stored(plain["sensor"])
+    return extras
 
 
 def _add_picture(members: dict[str, bytes], start: str, view: View) -> dict[str, Any]:
-    pixels = view.pixels
-    if isinstance(pixels, AbsentPicture):
-        return {"size_is_known": pixels.size_is_known}
-    if not isinstance(pixels, EncodedPicture):
-        return _add_array(members, start, view.image)
+    if isinstance(view.pixels, AbsentPicture):
+        return {"size_is_known": view.pixels.size_is_known}
+    if (pixels := _file_of(view)) is None:
+        return add_array(members, start, view.image)
     ending = start + picture_type(view)
     members[ending] = pixels.content
     return {"member": ending} | ({} if pixels._mode == "rgb" else {"pixels": pixels._mode})
@@ -103,22 +130,9 @@ def _add_picture(members: dict[str, bytes], start: str, view: View) -> dict[str,
 
 def _add_map(members: dict[str, bytes], start: str, values: Array, raw: bool) -> dict[str, Any]:
     if raw or values.dtype not in (np.uint8, np.uint16):
-        return _add_array(members, start, values)
+        return add_array(members, start, values)
     members[start + "png"] = encode_picture(np.ascontiguousarray(values)[:, :, None], "png", 100)
     return {"member": start + "png"}
-
-
-def _add_array(members: dict[str, bytes], start: str, array: Array) -> dict[str, Any]:
-    dtype, values = array.dtype.str, np.ascontiguousarray(array).data
-    members[start + ARRAY] = b"".join((_array_header(dtype, array.shape), values))
-    return {"member": start + ARRAY, "dtype": dtype, "shape": array.shape}
-
-
-@functools.lru_cache(256)
-def _array_header(dtype: str, shape: tuple[int, ...]) -> bytes:
-    file, header = io.BytesIO(), {"descr": dtype, "fortran_order": False, "shape": shape}
-    np.lib.format.write_array_header_1_0(file, header)
-    return file.getvalue()
 
 
 def _picture(
@@ -127,7 +141,7 @@ def _picture(
     if "member" not in plain:
         return AbsentPicture(file, size, plain["size_is_known"])
     if "dtype" in plain:
-        image = _array(members, plain)
+        image = array_of(members, plain)
         return to_8_bits(image) if mode == "rgb8" else image
     mode = plain.get("pixels", mode) if mode == "rgb" else mode
     return EncodedPicture(bytes(members[plain["member"]]), file, mode)
@@ -135,16 +149,9 @@ def _picture(
 
 def _map(members: dict[str, memoryview], plain: dict[str, Any]) -> Array:
     if "dtype" in plain:
-        return _array(members, plain)
+        return array_of(members, plain)
     content = np.frombuffer(members[plain["member"]], np.uint8)
     return read_only(cv2.imdecode(content, cv2.IMREAD_UNCHANGED))
-
-
-def _array(members: dict[str, memoryview], plain: dict[str, Any]) -> Array:
-    """The values are the end of a .npy file, so its slow header need not be read."""
-    dtype, shape = np.dtype(plain["dtype"]), plain["shape"]
-    content = members[plain["member"]][-math.prod(shape) * dtype.itemsize :]
-    return np.frombuffer(content, dtype).reshape(shape)
 
 
 def keys_in(shard: bytes) -> list[str]:

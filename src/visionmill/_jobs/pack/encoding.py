@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -26,12 +26,14 @@ class Packed(NamedTuple):
     source_digest: int
     arrays: bool
     summary: Summary
+    has_links: bool
 
     @classmethod
     def of(cls, content: bytes, sample: Sample, source_digest: int) -> Packed:
         arrays = any(map(record.holds_arrays, sample.views.values()))
         digest = xxhash.xxh3_64_intdigest(content)
-        return cls(content, crc32c(content), digest, source_digest, arrays, Summary.of(sample))
+        summary, has_links = Summary.of(sample), bool(sample.links)
+        return cls(content, crc32c(content), digest, source_digest, arrays, summary, has_links)
 
 
 class Glance(NamedTuple):
@@ -61,14 +63,13 @@ class Encoder:
         packed, problems = self(at)
         if packed is None:
             return problems[0]
-        has_labels = bool(packed.summary.classes or packed.summary.labels)
+        has_labels = bool(packed.summary.classes or packed.summary.labels or packed.has_links)
         return Glance(packed.digest, packed.source_digest, has_labels)
 
     def _pack(self, sample: Sample, key: str) -> Packed:
         source_digest = _digest_of_picture(next(iter(sample.views.values())))
         if self.decoded:
-            views = {name: decoded(view, self.max_size) for name, view in sample.views.items()}
-            sample = replace(sample, views=views)
+            sample = decoded(sample, self.max_size)
         for view in sample.views.values():
             if isinstance(view.pixels, EncodedPicture):
                 view.pixels.check_ending()

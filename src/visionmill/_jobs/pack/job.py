@@ -155,6 +155,7 @@ def _catalogue(shelf: Shelf, encoder: Encoder, append: bool) -> Catalogue:
         != (new.keypoint_shape, new.keypoint_pairs),
         "--decoded or --max-size": (manifest.decoded, manifest.max_size)
         != (encoder.decoded, encoder.max_size),
+        "being pairs": ("pairs" in old.kinds) != ("pairs" in new.kinds),
         "having pictures": manifest.has_pictures != origin.has_pictures,
     }
     for what in filter(differences.get, differences):

@@ -1,27 +1,57 @@
-"""A view made smaller with all its labels. No object is dropped or clipped."""
+"""A sample made smaller with all its labels. No object is dropped or clipped."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import cv2
 import numpy as np
 
 from visionmill._model.instances import Instances
-from visionmill._model.sample import View
+from visionmill._model.links import Camera, Link
+from visionmill._model.sample import Sample, View
 from visionmill._model.shapes import Mask, Polygon
 from visionmill._runtime.arrays import Array, Size, by_bands, read_only
 
 
-def decoded(view: View, max_size: int | None) -> View:
+def decoded(sample: Sample, max_size: int | None) -> Sample:
+    views = {name: _view(view, max_size) for name, view in sample.views.items()}
+    scales = {name: np.divide(view.size, sample.views[name].size) for name, view in views.items()}
+    links = {
+        name: _link(link, views[link.on].size, scales[link.source], scales[link.target])
+        for name, link in sample.links.items()
+    }
+    return replace(sample, views=views, links=links)
+
+
+def _view(view: View, max_size: int | None) -> View:
     longest = max(view.size)
-    if max_size is None or longest <= max_size:
-        return View(view.image, view.instances, semantic=view.semantic, depth=view.depth)
+    # Shrinking would blend a mosaic's colours, and lessen the noise that its sensor states.
+    if max_size is None or longest <= max_size or view.sensor:
+        return replace(view, pixels=view.image)
     width, height = (max(1, round(side * max_size / longest)) for side in view.size)
     size = width, height
     image = by_bands(lambda part: cv2.resize(part, size, interpolation=cv2.INTER_AREA), view.image)
     semantic, depth = (m if m is None else _nearest(m, size) for m in (view.semantic, view.depth))
-    return View(image, _scaled(view.instances, view.size, size), semantic=semantic, depth=depth)
+    zoom = np.diag([*np.divide(size, view.size), 1])
+    camera = view.camera and Camera(zoom @ view.camera.matrix)
+    instances = _scaled(view.instances, view.size, size)
+    return View(image, instances, semantic=semantic, depth=depth, camera=camera)
+
+
+def _link(link: Link, size: Size, source_scale: Array, target_scale: Array) -> Link:
+    """No value is blended with another."""
+    if size == link.size and (target_scale == 1).all():
+        return link
+    values, valid = _nearest(link.values, size), _nearest(link.valid, size)
+    if link.kind == "disparity":
+        values = values * source_scale[0]
+    else:
+        centres = np.dstack(np.meshgrid(*(np.arange(side) + 0.5 for side in size)))
+        values = values * target_scale + centres * (target_scale / source_scale - 1)
+        values[~valid] = 0
+    return link._with(values=values.astype(np.float32), valid=valid)
 
 
 def _scaled(instances: Instances, old: Size, new: Size) -> Instances:
@@ -66,6 +96,6 @@ def _nearest(values: Array, size: Size) -> Array:
     """The value under each new pixel's centre."""
     rows, columns = (
         (2 * np.arange(new) + 1) * old // (2 * new)
-        for old, new in zip(values.shape, size[::-1], strict=True)
+        for old, new in zip(values.shape[:2], size[::-1], strict=True)
     )
     return np.asarray(values[rows[:, None], columns])
