@@ -36,7 +36,7 @@ def boxed(key, count=1, size=(8, 6)):
     return vm.Sample.from_arrays(ramp(*size), boxes=boxes, classes=np.arange(count) % 2, key=key)
 
 
-def with_everything(key="pair.v1"):
+def without_links(key="pair.v1"):
     ring, hole = [[1, 1], [9, 1], [9, 7.5]], [[6, 2], [8, 2], [8, 4]]
     instances = vm.Instances(
         boxes=[[1, 1, 9, 7.5], [0.1, 0.2, 3.3, 4.4]],
@@ -59,9 +59,30 @@ def with_everything(key="pair.v1"):
     return vm.Sample(key, views, labels={1: 0.25, 0: 0.75}, attributes=attributes)
 
 
+def with_everything(key="pair.v2"):
+    """What tests/samples/pack-v2 holds."""
+    sample = without_links(key)
+    camera = vm.Camera([[500, 0.5, 6], [0, 400, 4.25], [0, 0, 1]])
+    sensor = vm.Sensor(red_gain=2.25, shot=1e-3)
+    left = dataclasses.replace(
+        sample.views["left"], pixels=ramp(12, 8, 3, np.float32) / 251, camera=camera, sensor=sensor
+    )
+    flow, valid = ramp(12, 8, 2, np.float32) / 3 - 9, ramp(12, 8)[:, :, 1] % 3 > 0
+    links = {
+        "flow": vm.Link("flow", "left", "a.b", flow),
+        "few": vm.Link("flow", "left", "right", flow, valid, sparse=True),
+        "none": vm.Link("flow", "left", "right", flow, valid & False, sparse=True),
+        "back": vm.Link(
+            "disparity", "right", "left", flow[:, :, 0], valid, baseline=0.5, on="left"
+        ),
+    }
+    views = {**sample.views, "left": left, "right": vm.View(ramp(12, 8))}
+    return dataclasses.replace(sample, views=views, links=links)
+
+
 def version_one():
     """What tests/samples/pack-v1 holds, beside one sample that is a PNG file."""
-    return [boxed("empty", 0), with_everything()]
+    return [boxed("empty", 0), without_links()]
 
 
 def shards(folder):

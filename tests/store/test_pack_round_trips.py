@@ -90,6 +90,11 @@ def test_version_one_opens():
     assert not vm.verify(folder).problems
 
 
+def test_version_two_opens():
+    folder = VERSION_ONE.with_name("pack-v2")
+    assert same(vm.open(folder), [with_everything()]) and not vm.verify(folder).problems
+
+
 def test_the_model_has_no_field_that_a_pack_would_drop():
     """A new field needs a place in the record, a value in `with_everything`, and a new version."""
     sample = with_everything()
