@@ -10,7 +10,7 @@ from typing import Any, cast
 from visionmill._codecs.pictures import PixelMode
 from visionmill._formats import pack
 from visionmill._formats.base import Entry, LabelFrame, Reader, ReadOptions, Task
-from visionmill._formats.source import open_source
+from visionmill._formats.source import Source, open_source
 from visionmill._formats.splits import split_of_name
 from visionmill._model.sample import Sample
 from visionmill._runtime.digest import digest
@@ -103,7 +103,7 @@ def open(
     voc_origin: 0 for VOC files whose corners count from 0, and not from 1 as VOC's own do.
     """
     options = ReadOptions(pixels, label_frame, task, format, images, voc_origin)
-    reader = open_reader(source, options)
+    reader = open_reader(source, options, takes_pairs=True)
     if reader.format == "pack":
         from visionmill._formats.pack.dataset import PackDataset
 
@@ -124,8 +124,25 @@ def no_such_split(split: str, present: set[str], reader: Reader) -> UsageError:
     return UsageError(cause, file=reader.storage.address())
 
 
-def open_reader(source: str | os.PathLike[str], options: ReadOptions) -> Reader:
-    found = open_source(os.fspath(source), options)
+def open_reader(
+    source: str | os.PathLike[str], options: ReadOptions, *, takes_pairs: bool = False
+) -> Reader:
+    reader = _reader_of(open_source(os.fspath(source), options))
+    if holds_pairs(reader) and not takes_pairs:
+        cause = (
+            f"it holds flow or stereo pairs ({reader.format}), and this command takes single "
+            "pictures; inspect, check, preview, augment, pack, evaluate and vm.Loader take pairs"
+        )
+        raise UsageError(cause, file=reader.storage.address(), kind="pairs")
+    return reader
+
+
+def holds_pairs(reader: Reader) -> bool:
+    return getattr(reader, "holds_pairs", False)
+
+
+def _reader_of(found: Source) -> Reader:
+    options = found.options
     if options.format is None and pack.is_pack(found):
         return pack.FORMAT.read(found)
     if options.format is None:

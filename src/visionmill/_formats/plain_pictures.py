@@ -21,7 +21,9 @@ _SURELY_NOT = re.compile(r"(?i)(.*/)?(readme|licen[cs]e|notes?|requirements|cred
 _BESIDE = {
     "images": ("labels", "annotations", "Annotations", "labelTxt"),
     "jpegimages": ("Annotations", "labels"),
-    "image_2": ("label_2",),
+    "image_2": ("label_2", "flow_occ", "disp_occ_0"),
+    **dict.fromkeys(("image_0", "colored_0"), ("flow_occ", "disp_occ")),
+    **dict.fromkeys(("clean", "final"), ("flow",)),
     "img1": ("gt",),
 }
 

@@ -6,6 +6,7 @@ from importlib import import_module
 
 from visionmill._codecs.documents import decode_json, decode_xml
 from visionmill._formats.base import Format, Reader
+from visionmill._formats.pairs.layouts import LAYOUTS, refuse_unread_pairs, sight_pairs
 from visionmill._formats.plain_pictures import labels_beside
 from visionmill._formats.source import Source
 from visionmill._formats.writing import Target, Writer
@@ -52,8 +53,8 @@ _OTHER_NAMES = {
 def format_name(name: str) -> str:
     usual = str(name).strip().lower().replace("_", "-")
     usual = _OTHER_NAMES.get(usual, usual)
-    if usual not in _FORMATS:
-        raise UsageError(f"there is no format '{name}'; {suggest(name, _FORMATS)}")
+    if usual not in _FORMATS and usual not in LAYOUTS:
+        raise UsageError(f"there is no format '{name}'; {suggest(name, [*_FORMATS, *LAYOUTS])}")
     return usual
 
 
@@ -75,6 +76,10 @@ def read_source(source: Source) -> Reader:
 
 
 def _load(name: str) -> Format:
+    if name in LAYOUTS:
+        from visionmill._formats.pairs.reader import PairReader
+
+        return Format(lambda source: [], lambda source: PairReader(source, name))
     found: Format = import_module(f"visionmill._formats.{_FORMATS[name][0]}").FORMAT
     return found
 
@@ -91,6 +96,8 @@ def _detect(source: Source) -> str:
         return "yolo"
     candidates = (name for name in _FORMATS if name not in _FALLBACKS)
     found = {name: files[0] for name in candidates if (files := _evidence(name, source))}
+    if (pairs := sight_pairs(source)) and pairs.has_truth:
+        found[pairs.layout] = pairs.file
     listed = ", ".join(f"{name} ('{file}')" for name, file in found.items())
     if (
         len(found) > 1
@@ -107,6 +114,10 @@ def _detect(source: Source) -> str:
         return next(iter(found))
     if not (source.file or source.options.still_arriving) and (name := _by_folder_names(source)):
         return name
+    if pairs:
+        return pairs.layout
+    if not (source.file or source.options.still_arriving):
+        refuse_unread_pairs(source)
     for name in _FALLBACKS:
         if not source.options.still_arriving and _evidence(name, source):
             if name == "pictures":

@@ -12,6 +12,7 @@ from visionmill._codecs.pictures import AbsentPicture
 from visionmill._formats.base import Entry, Reader, Reading, ReadOptions
 from visionmill._formats.dataset import open_reader, require_samples
 from visionmill._formats.splits import in_usual_order
+from visionmill._model.sample import Sample
 from visionmill._runtime.errors import InputError, Problem
 from visionmill._runtime.executors import InChunks, make_executor
 
@@ -25,6 +26,9 @@ _KINDS = (
     "scores",
     "semantic",
     "labels",
+    "flow",
+    "disparity",
+    "cameras",
 )
 _SAMPLES_A_TASK = 256
 
@@ -62,7 +66,7 @@ def inspect(
     src: str | os.PathLike[str], *, workers: int | None = None, **reading: Unpack[Reading]
 ) -> InspectResult:
     """Count a dataset's samples and objects. Pictures are not decoded."""
-    reader = open_reader(src, ReadOptions(**reading))
+    reader = open_reader(src, ReadOptions(**reading), takes_pairs=True)
     require_samples(reader)
     problems, names = list(reader.problems), reader.class_names()
     samples: Counter[str] = Counter()
@@ -110,8 +114,18 @@ def _look(reader: Reader, entry: Entry) -> tuple[_Seen | None, list[Problem]]:
         sample, picture, problems, _ = reader.parse(entry, reader.read(entry))
     except InputError as error:
         return None, [error.problem]
+    if len(sample.views) > 1:
+        return _seen_of_pair(sample), problems
     is_unknown = isinstance(picture, AbsentPicture) and not picture.size_is_known
     kinds = [*sample.instances._columns()] if len(sample.instances) else []
     kinds += ["semantic"] * (sample.semantic is not None) + ["labels"] * bool(sample.labels)
     size = "unknown" if is_unknown else "{}x{}".format(*sample.size)
     return _Seen(size, sample.instances.classes.tolist(), [*sample.labels], kinds), problems
+
+
+def _seen_of_pair(sample: Sample) -> _Seen:
+    views = list(sample.views.values())
+    kinds: list[str] = [link.kind for link in sample.links.values()]
+    kinds += ["cameras"] * any(view.camera for view in views)
+    objects = [each for view in views for each in view.instances.classes.tolist()]
+    return _Seen("{}x{}".format(*views[0].size), objects, [*sample.labels], kinds)
