@@ -1,0 +1,90 @@
+"""A folder of windows as a dataset, without a Python object for each window."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from visionmill._formats.dataset import Dataset, no_such_split
+from visionmill._formats.splits import split_of_name
+from visionmill._formats.windows.reader import WindowsReader
+from visionmill._formats.windows.tables import SPLITS
+from visionmill._model.sample import Sample
+from visionmill._runtime.arrays import Array
+from visionmill._runtime.digest import digest
+from visionmill._runtime.lazy import lazy
+from visionmill._runtime.storage import Storage
+
+
+class Spans(NamedTuple):
+    """For each window: its clip's name, and the numbers of its first and last frames."""
+
+    clips: Array
+    first: Array
+    last: Array
+
+
+class WindowsDataset(Dataset):
+    """Sorted by clip, and by base frame within a clip."""
+
+    def __init__(self, storage: Storage, split: str | None = None) -> None:
+        self._stored = stored = WindowsReader(storage)
+        super().__init__(cast(Any, stored), ())
+        codes = stored.windows.split
+        self._rows: Array = np.arange(len(codes))
+        if split is not None:
+            present = {SPLITS[code] for code in np.unique(codes)}
+            if (name := split_of_name(split) or split) not in present:
+                raise no_such_split(split, present, self._reader)
+            self._rows = np.flatnonzero(codes == SPLITS.index(name))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Sample:
+        """Raises `InputError`, naming the shard, for a damaged frame."""
+        return self._stored.sample(self._rows.item(operator.index(index)))
+
+    def _frame_ids(self, index: int) -> list[int]:
+        """For each view, its frame's number among all stored frames, from 0 to `_frame_count`."""
+        ids: list[int] = self._stored.windows.frames[self._rows[index]].tolist()
+        return ids
+
+    @property
+    def _frame_count(self) -> int:
+        return len(self._stored.frames.number)
+
+    def _spans(self) -> Spans:
+        frames, rows = self._stored.frames, self._stored.windows.frames[self._rows]
+        names = np.array([clip.name for clip in self._stored.manifest.clips], object)
+        numbers = frames.number[rows]
+        return Spans(names[frames.clip[rows[:, 0]]], numbers.min(axis=1), numbers.max(axis=1))
+
+    def _splits(self) -> list[str]:
+        return [SPLITS[code] for code in self._stored.windows.split[self._rows].tolist()]
+
+    def _clip_contents(self) -> dict[str, str]:
+        """By name. Clips of the same content are copies, and belong in one split."""
+        return {clip.name: clip.content for clip in self._stored.manifest.clips}
+
+    def _key(self, index: int) -> str:
+        return self._stored.frame_key(self._frame_ids(index)[0])
+
+    def _stamp(self, index: int) -> str:
+        return f"{self._content} {self._rows[index]}"
+
+    @lazy
+    def _content(self) -> str:
+        """The manifest names every file by a digest of its content."""
+        return digest(self._stored.manifest.encode())
+
+    @lazy
+    def _identity(self) -> str:
+        stored = self._stored
+        rows = stored.windows.frames[self._rows]
+        names = ascii([clip.name for clip in stored.manifest.clips]).encode()
+        return digest(
+            names, stored.frames.clip[rows].tobytes(), stored.frames.number[rows].tobytes()
+        )

@@ -1,0 +1,1 @@
+"""`visionmill windows`: clips to temporal windows."""

@@ -1,0 +1,113 @@
+"""Finding people with a detector, once for each frame's pixels."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xxhash
+
+from visionmill._formats.windows import STATE
+from visionmill._jobs.windows.people import person_classes
+from visionmill._jobs.windows.pieces import Row, keep, kept
+from visionmill._jobs.windows.settings import Choosing
+from visionmill._runtime.arrays import Array
+from visionmill._runtime.digest import digest
+from visionmill._runtime.storage import Storage
+
+if TYPE_CHECKING:
+    from visionmill._learn.detector import Detector
+
+_BATCH = 4
+_FRAMES_A_PART = 32  # a killed run loses fewer than this
+_IN_USE = threading.Lock()  # a detector takes all the cores itself
+_LOADED: dict[str, Detector] = {}  # on a worker of another machine: its one detector
+
+
+class Model:
+    """A detector that pickles as the way to load it."""
+
+    def __init__(self, given: Any, loading: dict[str, Any], choosing: Choosing) -> None:
+        from visionmill._learn.detector import Thresholds
+        from visionmill._learn.function_detector import FunctionDetector
+        from visionmill._learn.loading import load_detector
+
+        self._given, self._loading = given, loading
+        self._thresholds = Thresholds(choosing.score, choosing.nms)
+        detector = load_detector(given, **loading)
+        self._detector: Detector | None = detector
+        self.name, self.problems = detector.name, detector.problems
+        detector.require_bands(3, self.name)
+        self._classes = person_classes(detector.classes, choosing.people, self.name)
+        self.identity = digest(ascii((detector.identity, self._thresholds, self._classes)).encode())
+        self.is_repeatable = not isinstance(detector, FunctionDetector)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_detector": None}
+
+    def find(self, images: Sequence[Array]) -> list[list[Row]]:
+        with _IN_USE:
+            results = self._loaded()(images, self._thresholds)
+        rows = []
+        for image, found in zip(images, results, strict=True):
+            shares = found.boxes.astype(np.float64) / (image.shape[1::-1] * 2)
+            table = np.column_stack([shares, np.asarray(found.scores)])
+            rows.append([tuple(row) for row in table[np.isin(found.classes, self._classes)].tolist()])
+        return rows
+
+    def _loaded(self) -> Detector:
+        from visionmill._learn.loading import load_detector
+
+        if self._detector is None and self.identity not in _LOADED:
+            _LOADED.clear()
+            _LOADED[self.identity] = load_detector(self._given, **self._loading)
+        return self._detector or _LOADED[self.identity]
+
+
+class Finder:
+    """One piece's detections. They are kept in a folder for the model and the piece's content."""
+
+    def __init__(self, model: Model, output: Storage, content: str) -> None:
+        self._model, self._output = model, output
+        self._folder = f"{STATE}/found/{model.identity}/{content}"
+        self._known: dict[str, list[Row]] = {}
+        for name in sorted(output.names(self._folder)):
+            self._known |= kept(output, f"{self._folder}/{name}", dict[str, list[Row]]) or {}
+        self._waiting: dict[str, tuple[Array, list[list[Row]]]] = {}
+        self._unsaved: dict[str, list[Row]] = {}
+        self._count = 0
+
+    def add(self, image: Array, found: list[Row]) -> None:
+        """`found` is filled by the time that `finish` returns."""
+        key = f"{xxhash.xxh3_128_hexdigest(image.data)} {image.shape}"
+        if key in self._known:
+            found += self._known[key]
+            return
+        self._waiting.setdefault(key, (image, []))[1].append(found)
+        if len(self._waiting) == _BATCH:
+            self._detect()
+        if len(self._unsaved) >= _FRAMES_A_PART:
+            self._save()
+
+    def finish(self) -> int:
+        """How many frames the detector saw."""
+        self._detect()
+        self._save()
+        return self._count
+
+    def _detect(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        results = self._model.find([image for image, _ in waiting.values()]) if waiting else []
+        for (key, (_, targets)), rows in zip(waiting.items(), results, strict=True):
+            self._known[key] = self._unsaved[key] = rows
+            for found in targets:
+                found += rows
+        self._count += len(waiting)
+
+    def _save(self) -> None:
+        if self._unsaved and self._model.is_repeatable:
+            name = digest(ascii(list(self._unsaved)).encode())
+            keep(self._output, f"{self._folder}/{name}", self._unsaved)
+        self._unsaved = {}

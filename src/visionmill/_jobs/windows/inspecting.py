@@ -1,0 +1,108 @@
+"""`inspect` and `verify` on a folder of windows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from visionmill._formats.base import ReadOptions
+from visionmill._formats.pack.reader import PackReader
+from visionmill._formats.windows import FRAMES
+from visionmill._formats.windows.reader import CLASSES, WindowsReader, reworded
+from visionmill._formats.windows.tables import SPLITS
+from visionmill._jobs.inspecting import InspectResult
+from visionmill._jobs.pack.verifying import VerifyResult, verify
+from visionmill._runtime.arrays import Array
+from visionmill._runtime.errors import InputError, UsageError
+from visionmill._runtime.storage import Storage, open_storage
+
+
+@dataclass
+class WindowsInspection(InspectResult):
+    """`samples` are windows, and `instances` people, counted once in each stored frame."""
+
+    frames: int
+    clips: dict[str, int]
+    past: list[str]
+    future: str
+
+
+def inspect_windows(storage: Storage) -> WindowsInspection:
+    reader = WindowsReader(storage)
+    frames, (rows, codes), manifest = reader.frames, reader.windows, reader.manifest
+    counts = np.diff(frames.people.starts)
+    splits = {SPLITS[code]: rows[codes == code] for code in np.unique(codes)}
+    people = {name: int(counts[np.unique(own)].sum()) for name, own in splits.items()}
+    has_scores = not np.isnan(frames.people.scores).all()
+    clips = Counter(frames.clip[rows[:, 0]].tolist())
+    return WindowsInspection(
+        format=reader.format,
+        samples=len(rows),
+        instances=int(counts.sum()),
+        classes=list(CLASSES),
+        splits={name: len(own) for name, own in splits.items()},
+        instances_per_split=people,
+        instances_per_class=_of_people(int(counts.sum())),
+        instances_per_split_and_class={name: _of_people(n) for name, n in people.items()},
+        label_kinds=(["boxes", "track_ids"] + ["scores"] * has_scores) * bool(counts.any()),
+        backgrounds=int((counts[rows].sum(axis=1) == 0).sum()),
+        sizes={"{}x{}".format(*manifest.size): len(rows)},
+        skipped=0,
+        problems=[],
+        frames=len(counts),
+        clips={clip.name: clips[at] for at, clip in enumerate(manifest.clips)},
+        past=manifest.past,
+        future=manifest.future,
+    )
+
+
+def _of_people(count: int) -> dict[str, int]:
+    return {CLASSES[0]: count} if count else {}
+
+
+def verify_windows(
+    storage: Storage, workers: int | None, on_progress: Callable[[int, int], None] | None
+) -> VerifyResult:
+    """`samples` are windows, and `damaged` those of them that need a damaged frame."""
+    frames = storage.address(FRAMES)
+    try:
+        reader = WindowsReader(storage, use_cache=False)
+        result = verify(frames, workers=workers, on_progress=on_progress)
+        if result.samples:
+            _require_same_frames(reader, PackReader(open_storage(frames), ReadOptions()))
+    except InputError as error:
+        return VerifyResult(problems=[reworded(error.problem)])
+    except UsageError as error:
+        if error.kind not in ("no-source", "not-a-pack"):
+            raise
+        lost = InputError("it is missing; run `windows` again", file=frames, kind="damaged-pack")
+        return VerifyResult(problems=[lost.problem])
+    result.problems = list(map(reworded, result.problems))
+    result.samples = len(reader.windows.frames)
+    if result.damaged:
+        result.damaged = int(_unreadable(reader)[reader.windows.frames].any(axis=1).sum())
+    return result
+
+
+def _require_same_frames(reader: WindowsReader, pack: PackReader) -> None:
+    names = ([s.name.rpartition("/")[2] for s in each.manifest.shards] for each in (reader, pack))
+    places = (
+        np.column_stack([each.shard, each.offset, each.length, each.crc32c])
+        for each in (reader.frames, pack.places)
+    )
+    if next(names) != next(names) or not np.array_equal(*(np.unique(p, axis=0) for p in places)):
+        cause = "its pack is not the one that its tables name; run `windows` again"
+        raise InputError(cause, file=reader.storage.address(), kind="damaged-pack")
+
+
+def _unreadable(reader: WindowsReader) -> Array:
+    damaged = np.zeros(len(reader.frames.number), bool)
+    for frame in range(len(damaged)):
+        try:
+            reader.view(frame)
+        except InputError:
+            damaged[frame] = True
+    return damaged

@@ -1,0 +1,119 @@
+"""What to do with each clip, and what to refuse before any work is done."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from visionmill._formats.base import TRAIN
+from visionmill._formats.source import Source
+from visionmill._formats.splits import split_of_folder
+from visionmill._formats.windows.manifest import Manifest
+from visionmill._jobs.windows.joining import too_short
+from visionmill._jobs.windows.people import LabelFinder, Labels
+from visionmill._jobs.windows.pieces import Piece, pieces_of
+from visionmill._jobs.windows.settings import Choosing, Storing
+from visionmill._runtime.errors import InputError, Problem, UsageError
+from visionmill._runtime.storage import Storage, is_within
+from visionmill._video.clips import Clip
+from visionmill._video.decoding import Video, library
+
+_REASONS_SHOWN = 3
+
+
+class Planned(NamedTuple):
+    clip: Clip
+    file: str
+    split: str
+    labels: Labels | None
+    pieces: list[Piece]
+
+
+def plan(
+    source: Source, clips: Sequence[Clip], storing: Storing, choosing: Choosing, detect: bool
+) -> tuple[list[Planned], list[Problem]]:
+    """Each problem is a clip that is left out."""
+    if not all(clip.pictures for clip in clips):
+        library()
+    find_labels, planned, problems = LabelFinder(source, clips, choosing), [], []
+    for clip in clips:
+        file = source.storage.address(clip.key)
+        try:
+            has_times = not clip.pictures or storing.source_fps or clip.rate
+            if not has_times and (storing.fps or choosing.shape.needs_times):
+                cause = "its frame rate is not known; give it with --source-fps"
+                raise InputError(cause, file=file, kind="no-rate")
+            labels = None if detect else find_labels(clip)
+            if labels is None and not detect and choosing.min_seen:
+                raise _unlabelled(source.storage, clip, storing, choosing)
+        except InputError as error:
+            problems.append(error.problem)
+            continue
+        split = split_of_folder(clip.home) or source.split or TRAIN
+        planned.append(Planned(clip, file, split, labels, pieces_of(clip, split, storing, detect)))
+    return planned, list(dict.fromkeys(problems))
+
+
+def _unlabelled(storage: Storage, clip: Clip, storing: Storing, choosing: Choosing) -> InputError:
+    """A clip that is too short as well says so now, and not after a model has been fetched."""
+    stem = clip.name.rpartition("/")[2].rpartition(".")[0]
+    place = "gt/gt.txt" if clip.pictures else f"'{stem}.txt' beside it"
+    cause = (
+        "it has no labels; find its people with a detector, such as --detector "
+        f"facebook/detr-resnet-50, or put MOT rows in {place}, or take frames without people "
+        "with --min-seen 0"
+    )
+    if not (choosing.shape.needs_times or storing.fps):
+        needed = choosing.shape.span(math.nan)
+        if clip.pictures:
+            length = max(clip.pictures) - min(clip.pictures) + 1
+        else:
+            length = Video(storage, clip.key).length(needed)
+        if length < needed:
+            cause += f"; also, {too_short(length, needed, '').message}"
+    return InputError(cause, file=storage.address(clip.key), kind="no-labels")
+
+
+def no_windows(problems: Sequence[Problem], address: str) -> InputError:
+    """The gravest reasons first."""
+    decisive = ("short-clip", "nobody-seen", "missing-frame")
+    reasons = [each for each in problems if each.severity == "error" or each.kind in decisive]
+    reasons += [each for each in problems if each.kind in ("cut-off-video", "unlisted-picture")]
+    if not reasons:
+        cause = "there are no videos here, and no folders of numbered pictures"
+        return InputError(cause, file=address, kind="no-pictures")
+    lines = [each.message for each in reasons[:_REASONS_SHOWN]]
+    lines += [f"and {len(reasons) - len(lines):,} more"] * (len(reasons) > len(lines))
+    cause = "no window can be made:" + "".join(f"\n  {line}" for line in lines)
+    return InputError(cause, file=address, kind=reasons[0].kind)
+
+
+def require_apart(source: Source, clips: Sequence[Clip], output: Storage) -> None:
+    here, out = source.storage.location(source.file or ""), output.location()
+    folders = (source.storage.location(clip.key) for clip in clips if clip.pictures)
+    if is_within(here, out):
+        cause = "the source lies in the output"
+    elif any(is_within(out, folder) for folder in folders):
+        cause = "the output lies among the source's frames"
+    else:
+        return
+    cause += "; choose an output folder outside the source"
+    raise UsageError(cause, file=output.address(), kind="output-in-source")
+
+
+def count_lost(
+    earlier: Manifest | None, names: set[str], prune: bool, output: Storage, problems: list[Problem]
+) -> int:
+    """Their source may be gone for good, so clips leave the output only when that is asked for."""
+    lost = sorted({clip.name for clip in earlier.clips} - names) if earlier else []
+    if lost and not prune:
+        cause = (
+            f"it holds {len(lost):,} clip(s), such as '{lost[0]}', that the source lacks or that "
+            "can no longer be used; let them go with --prune, or choose another output. To add a "
+            "clip, put it in one folder with the others"
+        )
+        faults = [each.message for each in problems if each.severity == "error"]
+        cause += "".join(f"\n  {fault}" for fault in faults[:_REASONS_SHOWN])
+        raise UsageError(cause, file=output.address(), kind="would-lose-clips")
+    return len(lost)

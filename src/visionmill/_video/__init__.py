@@ -1,0 +1,1 @@
+"""Clips: finding them, decoding their frames, tracking people, and choosing windows."""

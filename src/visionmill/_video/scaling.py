@@ -1,0 +1,81 @@
+"""A decoded video frame as upright RGB."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from visionmill._codecs.pictures import upright
+from visionmill._runtime.arrays import Array, Size
+
+_MOST_STRETCH = 8
+# The signs of a display matrix's a, b, c and d, as EXIF's number for the same turn.
+_TURNS = {
+    (1, 0, 0, 1): 1,
+    (-1, 0, 0, 1): 2,
+    (-1, 0, 0, -1): 3,
+    (1, 0, 0, -1): 4,
+    (0, 1, 1, 0): 5,
+    (0, 1, -1, 0): 6,
+    (0, -1, -1, 0): 7,
+    (0, -1, 1, 0): 8,
+}
+
+
+def turn_of(frame: Any) -> int | None:
+    """As EXIF numbers it; None if it is no quarter turn or mirror."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return 1
+    values = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].astype(float)
+    signs = np.sign(values) * (np.abs(values) > 0.01 * np.abs(values).max())
+    return _TURNS.get(tuple(signs.astype(int).tolist()))  # type: ignore[arg-type]
+
+
+class Scaler:
+    """Keeps FFmpeg's tables from frame to frame. It is for one thread."""
+
+    def __init__(self) -> None:
+        from av.video.reformatter import Interpolation, VideoReformatter
+
+        self._method = Interpolation.BILINEAR | Interpolation.ACCURATE_RND
+        self._method |= Interpolation.FULL_CHR_H_INT
+        self._new, self._by_size = VideoReformatter, dict[Size, Any]()
+
+    def rgb(self, frame: Any, size: Size) -> Array:
+        """By the frame's own matrix and range. FFmpeg takes BT.601 for one that names none."""
+        if size not in self._by_size:
+            self._by_size = dict([*self._by_size.items()][-2:]) | {size: self._new()}
+        scaled = self._by_size[size].reformat(
+            frame, *size, "rgb24", interpolation=self._method, threads=1,
+            src_color_range=frame.color_range,
+        )  # fmt: skip
+        return np.asarray(scaled.to_ndarray())
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """`Pixels`. aspect: a pixel's width over its height, before the turn."""
+
+    frame: Any
+    turn: int
+    aspect: float
+    scaler: Scaler
+
+    @property
+    def size(self) -> Size:
+        return self._turned((self.frame.width, self.frame.height))
+
+    def stretched(self, size: Size) -> Array:
+        return self._at(self._turned(size))
+
+    def as_shown(self) -> Array:
+        aspect = min(max(self.aspect, 1 / _MOST_STRETCH), _MOST_STRETCH)
+        return self._at((max(1, round(self.frame.width * aspect)), self.frame.height))
+
+    def _at(self, size: Size) -> Array:
+        return np.ascontiguousarray(upright(self.scaler.rgb(self.frame, size), self.turn))
+
+    def _turned(self, size: Size) -> Size:
+        return (size[1], size[0]) if self.turn >= 5 else size
