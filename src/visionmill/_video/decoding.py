@@ -16,10 +16,10 @@ from visionmill._runtime.storage import Storage, is_remote
 from visionmill._video.frames import Frame
 from visionmill._video.scaling import Decoded, Scaler, turn_of
 
-VIDEO_TYPES = frozenset(
-    "mp4 m4v mov 3gp mkv webm avi mpg mpeg ts mts m2ts flv wmv asf ogv mxf y4m h264 264 h265 265 "
-    "hevc".split()
-)
+VIDEO_TYPES = frozenset((
+    "mp4", "m4v", "mov", "3gp", "mkv", "webm", "avi", "mpg", "mpeg", "ts", "mts", "m2ts", "flv",
+    "wmv", "asf", "ogv", "mxf", "y4m", "h264", "264", "h265", "265", "hevc",
+))  # fmt: skip
 # FFmpeg goes by content, and a playlist under a video's name would have it open other files.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,m4v,flv,asf,ogg,mxf,yuv4mpegpipe,h264,hevc"
 _OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}

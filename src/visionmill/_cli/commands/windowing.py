@@ -73,7 +73,9 @@ def windows(
             f"with {count(result.tracks, 'track')}, in {result.bytes / 1e6:,.1f} MB."
         )
     if result.unseen:
-        lines.append(f"{count(result.unseen, 'window')} showed nobody for long enough (--min-seen).")
+        lines.append(
+            f"{count(result.unseen, 'window')} showed nobody for long enough (--min-seen)."
+        )
     return report.finish_writing(result, "\n".join(lines), json)
 
 

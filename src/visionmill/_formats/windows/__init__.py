@@ -16,6 +16,12 @@ STATE = f"{STATE_FOLDER}/windows"
 MARK = f"{STATE}/begun"  # written first, so that an unfinished output is known for ours
 
 
+class HoldsWindows(UsageError):
+    """From opening them as single pictures. What can take windows catches this."""
+
+    default_kind = "several-views"
+
+
 def is_windows(source: Source) -> bool:
     """Whether it is a folder of windows, finished or not. Nothing is listed."""
     storage = source.storage
@@ -36,4 +42,4 @@ def refuse_windows(source: Source) -> None:
             "it holds temporal windows, and this command takes single pictures; windows are read "
             "by vm.open, inspect, verify, preview, split and convert --to npz"
         )
-        raise UsageError(cause, file=source.storage.address(), kind="several-views")
+        raise HoldsWindows(cause, file=source.storage.address())

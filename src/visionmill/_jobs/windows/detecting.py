@@ -54,7 +54,9 @@ class Model:
         for image, found in zip(images, results, strict=True):
             shares = found.boxes.astype(np.float64) / (image.shape[1::-1] * 2)
             table = np.column_stack([shares, np.asarray(found.scores)])
-            rows.append([tuple(row) for row in table[np.isin(found.classes, self._classes)].tolist()])
+            rows.append(
+                [tuple(row) for row in table[np.isin(found.classes, self._classes)].tolist()]
+            )
         return rows
 
     def _loaded(self) -> Detector:

@@ -107,7 +107,9 @@ def why_none(shape: Shape, numbers: Array, times: Array, file: str) -> Problem:
         cause = f"at its {1 / step:.3g} frames a second, two offsets are one frame; spread them"
     else:
         apart = int(np.median(np.diff(numbers)))
-        cause = f"every window needs a frame that is missing: it has {len(numbers):,} of the numbers"
+        cause = (
+            f"every window needs a frame that is missing: it has {len(numbers):,} of the numbers"
+        )
         cause += f" {numbers[0]} to {numbers[-1]}, mostly {apart} apart, and offsets go by number"
     return warning("missing-frame", file, cause)
 
@@ -156,7 +158,9 @@ def _doubts(clip: Clip, labels: Labels, stored: list[StoredFrame], is_whole: boo
         problems.append(warning("orphan-label", file, f"{cause}, and were left out"))
     last = max(labels.people, default=-math.inf)
     if (after := sum(frame.origin > last for frame in stored)) > len(stored) // 10:
-        cause = f"it has no rows for the last {after:,} frame(s), which count as showing nobody; if "
+        cause = (
+            f"it has no rows for the last {after:,} frame(s), which count as showing nobody; if "
+        )
         cause += "they were not labelled, leave them out with --max-frames"
         problems.append(warning("missing-label", file, cause))
     rows = [(row, f.size) for f in stored for row in labels.people.get(f.origin, ())]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from visionmill._codecs.text import MAX_YAML_BYTES, decode_text
-from visionmill._formats.annotation import broken
+from visionmill._formats.annotation import Shape, broken
 from visionmill._formats.base import Entry, Reader
 from visionmill._formats.mot.reader import MotReader
 from visionmill._formats.mot.rows import Table, frame_numbers
@@ -56,6 +56,16 @@ def mot_numbers(clip: Clip) -> dict[int, int] | None:
     """MOT's number for each picture's own, as the `mot` format has it. None for a video."""
     by_key = frame_numbers(list(clip.pictures.values()))
     return {number: by_key[key] for number, key in clip.pictures.items()} or None
+
+
+def _people_among(shapes: Sequence[Shape], classes: set[str], least: float) -> list[Person]:
+    """Rows that MOT marks as ignored come as crowds."""
+    return [
+        (*s.box, -1 if s.track is None else s.track, math.nan if s.score is None else s.score)
+        for s in shapes
+        if s.box and s.label in classes and not s.attributes.get("iscrowd")
+        if s.score is None or s.score >= least
+    ]
 
 
 class LabelFinder:
@@ -121,16 +131,14 @@ class LabelFinder:
         wanted = {names[at] for at in person_classes(names, people, file)} if names else set()
         for number, frame in table.frames.items():
             # A number without a picture is kept below 0, to be counted as a stray.
-            origin = origins.get(number + shift, -1 - abs(number)) if numbers else number + shift - 1
+            origin = (
+                origins.get(number + shift, -1 - abs(number)) if numbers else number + shift - 1
+            )
             if fault := frame.fault:
                 labels.problems.append(broken(fault.cause, file, fault.place, fault.kind).problem)
                 labels.unknown.add(origin)
-            labels.people[origin] = [
-                (*s.box, -1 if s.track is None else s.track, math.nan if s.score is None else s.score)
-                for s in frame.shapes
-                if s.box and s.label in wanted and not s.attributes.get("iscrowd")
-                and (is_truth or s.score is None or s.score >= self._choosing.score)
-            ]  # fmt: skip
+            least = -math.inf if is_truth else self._choosing.score
+            labels.people[origin] = _people_among(frame.shapes, wanted, least)
         return labels
 
     def _listed_classes(self, key: str) -> list[str]:
