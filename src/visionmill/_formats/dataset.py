@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from visionmill._codecs.pictures import PixelMode
-from visionmill._formats import pack
+from visionmill._formats import pack, windows
 from visionmill._formats.base import Entry, LabelFrame, Reader, ReadOptions, Task
 from visionmill._formats.source import Source, open_source
 from visionmill._formats.splits import split_of_name
@@ -103,7 +103,17 @@ def open(
     voc_origin: 0 for VOC files whose corners count from 0, and not from 1 as VOC's own do.
     """
     options = ReadOptions(pixels, label_frame, task, format, images, voc_origin)
+<<<<<<< Updated upstream
     reader = open_reader(source, options, takes_pairs=True)
+=======
+    found = open_source(os.fspath(source), options)
+    try:
+        reader = reader_of(found)
+    except windows.HoldsWindows:
+        from visionmill._formats.windows.dataset import WindowsDataset
+
+        return WindowsDataset(found.storage, split)
+>>>>>>> Stashed changes
     if reader.format == "pack":
         from visionmill._formats.pack.dataset import PackDataset
 
@@ -124,6 +134,7 @@ def no_such_split(split: str, present: set[str], reader: Reader) -> UsageError:
     return UsageError(cause, file=reader.storage.address())
 
 
+<<<<<<< Updated upstream
 def open_reader(
     source: str | os.PathLike[str], options: ReadOptions, *, takes_pairs: bool = False
 ) -> Reader:
@@ -142,9 +153,17 @@ def holds_pairs(reader: Reader) -> bool:
 
 
 def _reader_of(found: Source) -> Reader:
+=======
+def open_reader(source: str | os.PathLike[str], options: ReadOptions) -> Reader:
+    return reader_of(open_source(os.fspath(source), options))
+
+
+def reader_of(found: Source) -> Reader:
+>>>>>>> Stashed changes
     options = found.options
     if options.format is None and pack.is_pack(found):
         return pack.FORMAT.read(found)
+    windows.refuse_windows(found)
     if options.format is None:
         pack.refuse_part_of_a_pack(found)
     # Only now, since a pack needs none of the other formats' modules.
