@@ -16,9 +16,11 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent import futures
+from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 from visionmill._runtime.errors import UsageError, VisionmillError, suggest, whole_number
+from visionmill._runtime.extras import import_extra
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -28,7 +30,8 @@ MAX_WORKERS = 1024
 _QUEUED_PER_WORKER = 8
 _THREADS_FOR_A_NETWORK = 8  # most of them wait for a reply
 NEEDING_THREADS: weakref.WeakSet[Any] = weakref.WeakSet()
-_NAMES = ("auto", "threads")
+CORE_LIMIT: ContextVar[int | None] = ContextVar("cores", default=None)  # set on a Ray worker
+_NAMES = ("auto", "threads", "ray")
 _PR_SET_PDEATHSIG = 1
 _inherited_work: Callable[[Any], Any]  # set in a forked worker only
 
@@ -104,6 +107,7 @@ class InChunks:
 
     def __init__(self, executor: Executor, size: int) -> None:
         self._executor, self._size = executor, size
+        self.is_cluster = is_cluster(executor)
 
     def map(
         self, work: Callable[[Item], Result], items: Iterable[Item]
@@ -113,6 +117,19 @@ class InChunks:
         with contextlib.closing(self._executor.map(functools.partial(_each, work), chunks)) as done:
             for results in done:
                 yield from results
+
+
+def is_cluster(executor: Executor) -> bool:
+    """Whether workers may be on other machines, so that pixels must not pass through this one.
+
+    Work must pickle then, and what it changes stays on the worker. A chunk may run twice.
+    """
+    return getattr(executor, "is_cluster", False)
+
+
+def near_the_data(executor: Executor, work: Callable[[], Result]) -> Result:
+    """One call that reads or writes much: on a cluster's worker, else here."""
+    return [*executor.map(lambda _: work(), [None])][0] if is_cluster(executor) else work()
 
 
 def _each(work: Callable[[Item], Result], items: list[Item]) -> list[Result]:
@@ -159,6 +176,8 @@ def _can_fork_safely() -> bool:
 
 def usable_cores() -> int:
     """Cores that this process may use, within a container's CPU quota."""
+    if given := CORE_LIMIT.get():
+        return given
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     try:
         with open("/sys/fs/cgroup/cpu.max") as limit:
@@ -168,10 +187,22 @@ def usable_cores() -> int:
     return max(1, min(cores or 1, -(-quota // period)))
 
 
-def make_executor(name: str = "auto", workers: int | None = None) -> Executor:
-    """`auto` takes processes where forking is safe, since threads wait for each other's Python."""
+def make_executor(
+    name: str = "auto", workers: int | None = None, address: str | None = None, *, gpu: bool = False
+) -> Executor:
+    """`auto` takes processes where forking is safe, since threads wait for each other's Python.
+
+    address, gpu: for `ray`, the cluster, and whether each worker needs a GPU.
+    """
     if name not in _NAMES:
         raise UsageError(f"there is no executor '{name}'; {suggest(name, _NAMES)}")
+    if name == "ray":
+        import_extra("ray", "ray", "--executor ray")
+        from visionmill._runtime.cluster.executor import OnRay
+
+        return OnRay(address, workers and whole_number("workers", workers, 0, 1_000_000), gpu)
+    if address is not None:
+        raise UsageError("an address is that of a Ray cluster; add --executor ray")
     if workers is not None and whole_number("workers", workers, 0, MAX_WORKERS) <= 1:
         return Serial()
     count = workers or usable_cores()

@@ -100,6 +100,7 @@ def chip(
     prune: bool = False,
     workers: int | None = None,
     executor: str = "auto",
+    address: str | None = None,
     stop: threading.Event | None = None,
     on_progress: Callable[[int, int], None] | None = None,
     **reading: Unpack[Reading],
@@ -126,7 +127,8 @@ def chip(
     stretch = Statistics.load(statistics) if statistics else None
     if stretch:
         bands, gsd = stretch.bands if bands is None else bands, stretch.gsd if gsd is None else gsd
-    workforce, output, result = make_executor(executor, workers), open_storage(out), ChipResult(to)
+    workforce = make_executor(executor, workers, address)
+    output, result = open_storage(out), ChipResult(to)
     problems = result.problems
 
     pairs = pair_up(scenes, labels, aoi, None, problems)
@@ -166,7 +168,7 @@ def chip(
         problems.append(warning("no-validation", output.address(), cause))
     rendering = Rendering(size, extension, stretch, min_visible, shapes, blank_fragments, indices)
     reader = ChipReader(chosen, names, rendering, problems)
-    storing = Storing(output, to, prune, strict, workers, executor, stop, on_progress)
+    storing = Storing(output, to, prune, strict, workers, executor, address, stop, on_progress)
     cut = {name for source, _ in chosen for name in (source.name, *source.other_names)}
     done = storing.as_pack(reader) if to == "pack" else storing.as_dataset(reader, cut)
     if done.samples and not done.pending:

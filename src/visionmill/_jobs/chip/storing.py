@@ -31,13 +31,14 @@ class Storing:
     strict: bool
     workers: int | None
     executor: str
+    address: str | None
     stop: threading.Event
     on_progress: Callable[[int, int], None] | None
 
     def as_dataset(self, reader: ChipReader, scenes: Collection[str]) -> ConvertResult:
         """`scenes` are the names of those that this run has cut."""
         copying = Copying(self.format)
-        workforce = InChunks(make_executor(self.executor, self.workers), WINDOWS_A_TASK)
+        workforce = InChunks(make_executor(self.executor, self.workers, self.address), WINDOWS_A_TASK)
         run = Run(
             self.output, copying, workforce, prune=self.prune, strict=self.strict, stop=self.stop,
             on_progress=self.on_progress,
@@ -85,7 +86,7 @@ class Storing:
             if not debugged:
                 return
             written = open_reader(self.output.address(), ReadOptions(format=self.format))
-            workforce = InChunks(make_executor(self.executor, self.workers), WINDOWS_A_TASK)
+            workforce = InChunks(make_executor(self.executor, self.workers, self.address), WINDOWS_A_TASK)
             for split in debugged:
                 entries = [entry for entry in written.entries if split in entry.splits]
                 facts: list[Any] = [reader.class_names(), sorted({*reader.stamps()})]

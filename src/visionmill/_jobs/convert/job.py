@@ -76,6 +76,7 @@ def convert(
     prune: bool = False,
     workers: int | None = None,
     executor: str = "auto",
+    address: str | None = None,
     stop: threading.Event | None = None,
     on_progress: Callable[[int, int], None] | None = None,
     **reading: Unpack[Reading],
@@ -105,7 +106,7 @@ def convert(
     )
     result = write_dataset(
         readers, out, copying, changes=changes, strict=strict, prune=prune, workers=workers,
-        executor=executor, stop=stop, on_progress=on_progress,
+        executor=executor, address=address, stop=stop, on_progress=on_progress,
     )  # fmt: skip
     result.seconds = time.perf_counter() - started
     return result
@@ -154,12 +155,13 @@ def write_dataset(
     prune: bool = False,
     workers: int | None = None,
     executor: str = "auto",
+    address: str | None = None,
     stop: threading.Event | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> ConvertResult:
     """`splits` gives each key a new split, as in `Combined`."""
     workforce, output = (
-        InChunks(make_executor(executor, workers), _SOURCES_A_TASK),
+        InChunks(make_executor(executor, workers, address), _SOURCES_A_TASK),
         open_storage(out),
     )
     for each in readers:

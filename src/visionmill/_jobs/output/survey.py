@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -18,6 +19,8 @@ from visionmill._runtime.errors import InputError, Problem, warning
 from visionmill._runtime.executors import Executor
 from visionmill._runtime.lazy import lazy
 from visionmill._runtime.storage import UNSETTLED, Storage, fold_name
+
+_NO_KEYS = frozenset[str]()  # shared, since each empty set takes 200 bytes
 
 
 @dataclass
@@ -82,7 +85,7 @@ class Surveyor:
                 taken = {key for key in new.files() if listing.is_taken(key)}
                 ours = taken.intersection(old.files()) if old else set()
                 foreign = {key for key in taken - ours if fold_name(key) not in freed}
-                found.to_make.append(Work(entry, new, numbers, frozenset(ours), frozenset(foreign)))
+                found.to_make.append(Work(entry, new, numbers, _set_of(ours), _set_of(foreign)))
         return found
 
     @lazy
@@ -119,14 +122,8 @@ class Surveyor:
         partners = {key for record in self.records.values() for key, _ in record.partners}
         partners -= contents.keys() | {entry.key for entry in doubtful}
         doubtful += [entry for entry in self.reader.entries if entry.key in partners]
-        digests = self.executor.map(self._content, doubtful)
+        digests = self.executor.map(functools.partial(_content, self.reader), doubtful)
         return contents | dict(zip((entry.key for entry in doubtful), digests, strict=True))
-
-    def _content(self, entry: Entry) -> str:
-        try:
-            return digest(*self.reader.read(entry))
-        except InputError:  # its work will say why
-            return ""
 
     def _is_current(
         self, old: Record, new: Record, contents: dict[str, str], names: Sequence[str] | None
@@ -156,6 +153,17 @@ class Surveyor:
         return (
             not self.verify or digest(*map(self.output.read, files)) == old.outputs.split()[number]
         )
+
+
+def _content(reader: Reader, entry: Entry) -> str:
+    try:
+        return digest(*reader.read(entry))
+    except InputError:  # its work will say why
+        return ""
+
+
+def _set_of(keys: set[str]) -> frozenset[str]:
+    return frozenset(keys) if keys else _NO_KEYS
 
 
 def _has_same_names(old: Record, new: Record) -> bool:

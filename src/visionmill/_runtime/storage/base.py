@@ -13,6 +13,7 @@ STATE_FOLDER = ".visionmill"
 MAX_FOLDER_DEPTH = 64
 SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
 UNSETTLED = "~"
+TAKEN_OVER = "another run took this output over while this one was held up; run again"
 Content = bytes | Iterable[bytes]  # a large file comes in pieces
 
 

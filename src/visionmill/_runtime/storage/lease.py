@@ -14,6 +14,7 @@ import psutil
 
 from visionmill._runtime.digest import digest
 from visionmill._runtime.errors import OutputError, UsageError, VisionmillError
+from visionmill._runtime.storage.base import TAKEN_OVER
 from visionmill._runtime.storage.bucket import Bucket
 
 RENEW_SECONDS = 3.0
@@ -25,15 +26,18 @@ class Lease:
 
     def __init__(self, bucket: Bucket, path: str, address: str) -> None:
         self._bucket, self._path, self._address = bucket, path, address
-        self._owner = f"{_machine()} {os.getpid()} {secrets.token_hex(8)}".encode()
+        self.owner = f"{_machine()} {os.getpid()} {secrets.token_hex(8)}".encode()
         self._tag: str | None = None
         self._renewed = 0.0
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        if not self._write(self._wait_until_free()):
+        tag, was_abandoned = self._wait_until_free()
+        if not self._write(tag):
             raise self._in_use()
+        if was_abandoned:
+            time.sleep(RENEW_SECONDS)  # until its owner's workers have all noticed; see `Lent`
         ended = threading.Event()
         renewer = threading.Thread(target=self._keep, args=(ended,), name="visionmill-lease")
         renewer.daemon = True
@@ -52,8 +56,7 @@ class Lease:
         if time.monotonic() - self._renewed > LAPSE_SECONDS / 2:
             self._renew()
         if self._tag is None:
-            cause = "another run took this output over while this one was held up; run again"
-            raise OutputError(cause, file=self._address)
+            raise OutputError(TAKEN_OVER, file=self._address)
 
     def _keep(self, ended: threading.Event) -> None:
         while not ended.wait(RENEW_SECONDS):
@@ -67,33 +70,48 @@ class Lease:
 
     def _write(self, tag: str | None) -> bool:
         asked = time.monotonic()
-        new = self._bucket.swap(self._path, b"%b %f" % (self._owner, asked), tag)
+        new = self._bucket.swap(self._path, b"%b %f" % (self.owner, asked), tag)
         if new is None:  # a request that was sent twice finds its own first write
             found = self._bucket.get(self._path)
-            new = found[1] if found and found[0].startswith(self._owner) else None
+            new = found[1] if found and found[0].startswith(self.owner) else None
         self._tag, self._renewed = new, asked
         return new is not None
 
-    def _wait_until_free(self) -> str | None:
-        """The tag to replace."""
+    def _wait_until_free(self) -> tuple[str | None, bool]:
+        """The tag to replace, and whether its owner never gave it up."""
         first = self._bucket.get(self._path)
         if first is None or not first[0]:
-            return first[1] if first else None
+            return first[1] if first else None, False
         machine, process, *_ = (*first[0].decode(errors="replace").split(), "", "")
         if machine == _machine() and process.isdecimal() and not _is_running(int(process)):
-            return first[1]
+            return first[1], True
         deadline = time.monotonic() + LAPSE_SECONDS
         while time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 6)
             if (now := self._bucket.get(self._path)) != first:
                 if now and now[0]:
                     raise self._in_use()
-                return now[1] if now else None
-        return first[1]
+                return now[1] if now else None, False
+        return first[1], True
 
     def _in_use(self) -> UsageError:
         cause = "another run is writing here; wait for it, or choose another output"
         return UsageError(cause, file=self._address, kind="output-in-use")
+
+
+class Lent:
+    """A lease as a cluster's worker has it: it writes only while the object names its driver."""
+
+    def __init__(self, bucket: Bucket, path: str, address: str, owner: bytes) -> None:
+        self._bucket, self._path, self._address, self.owner = bucket, path, address, owner
+        self._trusted_until = 0.0
+
+    def check(self) -> None:
+        if (asked := time.monotonic()) > self._trusted_until:
+            found = self._bucket.get(self._path)
+            if not (found and found[0].startswith(self.owner)):
+                raise OutputError(TAKEN_OVER, file=self._address)
+            self._trusted_until = asked + RENEW_SECONDS * 2 / 3
 
 
 def _machine() -> str:

@@ -6,16 +6,18 @@ import contextlib
 import errno
 import itertools
 import os
+import secrets
 import shutil
 import time
 from collections.abc import Collection, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from visionmill._runtime.errors import InputError, OutputError, UsageError
 from visionmill._runtime.storage.base import (
     MAX_FOLDER_DEPTH,
     STATE_FOLDER,
     SYSTEM_FOLDERS,
+    TAKEN_OVER,
     UNSETTLED,
     Content,
     is_within,
@@ -32,10 +34,22 @@ class LocalStorage:
         self._shown = root
         self.root = os.path.realpath(root)
         self._prefix = os.path.join(self.root, "")
-        self._scratch = os.path.join(self.root, STATE_FOLDER, "tmp")
+        self._all_scratch = os.path.join(self.root, STATE_FOLDER, "tmp")
+        self._scratch = ""  # a claim's own, so that the workers of a dead one can write no more
+        self._worker = ""  # on a cluster, process numbers repeat
         self._checked_folders: set[str] = set()
         self._scratch_numbers: Iterator[int] | None = None
         self._own_scratch = ""
+
+    def _for_workers(self) -> tuple[Any, ...]:
+        """With the claim, and with something by which to know that the disk is the same."""
+        if self._scratch_numbers is not None:
+            return _on_a_worker, (self._shown, self.root, self._scratch, True)
+        landmark = self.root if self.kind() else os.sep
+        with contextlib.suppress(OSError), os.scandir(self.root) as entries:
+            # Not the folder itself, which is there even where nothing is mounted on it.
+            landmark = next((each.path for each in entries if each.name[0] != "."), landmark)
+        return _on_a_worker, (self._shown, self.root, landmark, False)
 
     def address(self, key: str = "") -> str:
         return os.path.normpath(os.path.join(self._shown, key))
@@ -124,12 +138,13 @@ class LocalStorage:
     def put(self, key: str, content: Content) -> None:
         assert self._scratch_numbers is not None, "put() needs claim()"
         # A folder for each process, because creating a file locks its folder.
-        own = f"{self._scratch}{os.sep}{os.getpid()}"
+        own = f"{self._scratch}{os.sep}{self._worker}{os.getpid()}"
         scratch = f"{own}{os.sep}{next(self._scratch_numbers)}"
         try:
             folder = self._writable_folder(key)
             if own != self._own_scratch:
-                os.makedirs(own, exist_ok=True)
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(own)
                 self._own_scratch = own
             _write_new(scratch, content)
             try:
@@ -140,6 +155,7 @@ class LocalStorage:
         except OSError as error:
             with contextlib.suppress(OSError):
                 os.unlink(scratch)
+            self._require_claim()
             raise self._cannot("write", key, error) from error
 
     def flush(self, keys: Collection[str]) -> None:
@@ -159,6 +175,7 @@ class LocalStorage:
                 os.close(descriptor)
 
     def delete(self, key: str) -> None:
+        self._require_claim()
         try:
             self._writable_folder(key)
             os.unlink(self._prefix + key)
@@ -175,8 +192,10 @@ class LocalStorage:
                 if not _lock(lock.fileno()):
                     cause = "another run is writing here; wait for it, or choose another output"
                     raise UsageError(cause, file=self.address(), kind="output-in-use")
-                shutil.rmtree(self._scratch, ignore_errors=True)
-                os.makedirs(self._writable_folder(f"{STATE_FOLDER}/tmp/"), exist_ok=True)
+                shutil.rmtree(self._all_scratch, ignore_errors=True)
+                folder = self._writable_folder(f"{STATE_FOLDER}/tmp/")
+                self._scratch = os.path.join(folder, secrets.token_hex(4))
+                os.makedirs(self._scratch)
             except OSError as error:
                 raise self._cannot("write", "", error) from error
             self._scratch_numbers, self._own_scratch = itertools.count(), ""
@@ -184,7 +203,11 @@ class LocalStorage:
                 yield
             finally:
                 self._scratch_numbers = None
-                shutil.rmtree(self._scratch, ignore_errors=True)
+                shutil.rmtree(self._all_scratch, ignore_errors=True)
+
+    def _require_claim(self) -> None:
+        if self._worker and not os.path.isdir(self._scratch):
+            raise OutputError(TAKEN_OVER, file=self.address())
 
     def _writable_folder(self, key: str) -> str:
         """The key's folder, once it is known that no `..` or link leads it out of the root."""
@@ -206,7 +229,22 @@ class LocalStorage:
         return OutputError(cause, file=self.address(key), kind=kind)
 
 
-def write_local_file(path: str, content: bytes) -> None:
+def _on_a_worker(shown: str, root: str, landmark: str, is_claimed: bool) -> LocalStorage:
+    if not os.path.lexists(landmark):
+        cause = (
+            "this is not the folder that the driver sees; mount one disk at this path on every "
+            "node, or keep the data in a bucket"
+        )
+        raise UsageError(cause, file=root, kind="not-shared")
+    storage = LocalStorage(root)
+    storage._shown = shown
+    if is_claimed:
+        storage._scratch, storage._worker = landmark, f"{secrets.token_hex(4)}-"
+        storage._scratch_numbers = itertools.count()
+    return storage
+
+
+def write_local_file(path: str, content: Content) -> None:
     real = os.path.realpath(os.path.expanduser(path))
     scratch = os.path.join(os.path.dirname(real), f".visionmill-{os.getpid()}.tmp")
     try:
@@ -214,9 +252,10 @@ def write_local_file(path: str, content: bytes) -> None:
         _write_new(scratch, content)
         os.replace(scratch, real)
     except OSError as error:
+        raise OutputError(f"cannot write here: {error.strerror}", file=path) from error
+    finally:
         with contextlib.suppress(OSError):
             os.unlink(scratch)
-        raise OutputError(f"cannot write here: {error.strerror}", file=path) from error
 
 
 def _read(path: str, start: int, length: int) -> bytes:

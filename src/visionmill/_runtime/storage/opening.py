@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from visionmill._runtime.errors import InputError, UsageError
 from visionmill._runtime.storage.base import (
+    Content,
     Storage,
 )
 from visionmill._runtime.storage.local import LocalStorage, write_local_file
@@ -39,7 +40,10 @@ def open_storage(address: str | os.PathLike[str]) -> LocalStorage | S3Storage:
 
 def read_whole(storage: Storage, key: str, limit: int) -> bytes:
     """The file's content, refused if it is over `limit` bytes."""
-    if (size := storage.size(key)) > limit:
+    # A worker has no listing, and asking for each size first would double its requests.
+    is_listed = getattr(storage, "is_listed", None)
+    content = storage.read(key, 0, limit + 1) if is_listed and not is_listed(key) else None
+    if (size := storage.size(key) if content is None else len(content)) > limit:
         raise InputError(
             f"the file is over the limit of {limit >> 20} MB for its kind",
             file=storage.address(key),
@@ -47,7 +51,7 @@ def read_whole(storage: Storage, key: str, limit: int) -> bytes:
         )
     if isinstance(storage, LocalStorage):
         return storage.read(key, 0, limit, size)
-    return storage.read(key, 0, limit)
+    return storage.read(key, 0, limit) if content is None else content
 
 
 def read_file(path: str | os.PathLike[str], limit: int) -> bytes:
@@ -57,7 +61,7 @@ def read_file(path: str | os.PathLike[str], limit: int) -> bytes:
     return read_whole(open_storage(folder or "."), name, limit)
 
 
-def write_file(path: str, content: bytes) -> None:
+def write_file(path: str, content: Content) -> None:
     """One file that the user named, such as a preview, whole or not at all."""
     storage = open_storage(path)
     if isinstance(storage, LocalStorage):

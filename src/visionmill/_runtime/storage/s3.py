@@ -15,12 +15,13 @@ from visionmill._runtime.executors import NEEDING_THREADS
 from visionmill._runtime.storage.base import STATE_FOLDER, Content, is_hidden
 from visionmill._runtime.storage.bucket import Bucket, Meta, connect
 from visionmill._runtime.storage.credentials import connection_settings
-from visionmill._runtime.storage.lease import Lease
+from visionmill._runtime.storage.lease import Lease, Lent
 
 # A listing answers for its files this long, or for so many times as long as it took.
 FRESH_SECONDS = 2.0
 _FRESH_FACTOR = 20
 _MAX_KEY_BYTES = 1024
+_LOCK = f"{STATE_FOLDER}/lock"
 
 
 class S3Storage:
@@ -32,10 +33,13 @@ class S3Storage:
         self.root = self.address()
         self._listed: dict[str, tuple[float, dict[str, Meta]]] = {}  # until when, and by path
         self._client: tuple[int, Bucket] | None = None
-        self._lease: Lease | None = None
+        self._lease: Lease | Lent | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return S3Storage, (self.root,)  # so that no credential is ever pickled
+
+    def _for_workers(self) -> tuple[Any, ...]:
+        return _on_a_worker, (self.root, self._lease and self._lease.owner)
 
     def address(self, key: str = "") -> str:
         return f"s3://{self._name}/{self._path(key)}".rstrip("/")
@@ -84,6 +88,10 @@ class S3Storage:
             raise self._absent(key)
         return meta.size
 
+    def is_listed(self, key: str) -> bool:
+        """Whether its size is known without a request of its own."""
+        return self._path(key).rpartition("/")[0] in self._listed
+
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes:
         if (found := self._bucket.get(self._path(key), start, length)) is None:
             raise self._absent(key)
@@ -99,7 +107,7 @@ class S3Storage:
         self._bucket.put(path, content if isinstance(content, bytes) else checked(content))
         self._listed.pop(path.rpartition("/")[0], None)
 
-    def write_root(self, content: bytes) -> None:
+    def write_root(self, content: Content) -> None:
         """Where the address is that of one file. It needs no claim."""
         self._bucket.put(self._folder, content)
 
@@ -110,7 +118,7 @@ class S3Storage:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        lease = Lease(self._bucket, self._path(f"{STATE_FOLDER}/lock"), self.root)
+        lease = Lease(self._bucket, self._path(_LOCK), self.root)
         with lease.held():
             self._lease, self._listed = lease, {}
             try:
@@ -162,6 +170,14 @@ class S3Storage:
     def _absent(self, key: str) -> InputError:
         cause = "cannot read the file: there is no such object"
         return InputError(cause, file=self.address(key), kind="unreadable")
+
+
+def _on_a_worker(address: str, owner: bytes | None) -> S3Storage:
+    storage = S3Storage(address)
+    bucket = storage._bucket  # so that a lack of credentials is no one sample's fault
+    if owner:
+        storage._lease = Lent(bucket, storage._path(_LOCK), address, owner)
+    return storage
 
 
 def _fresh_until(started: float) -> float:

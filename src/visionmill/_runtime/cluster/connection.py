@@ -1,0 +1,119 @@
+"""Joining a Ray cluster, or starting a local Ray that talks to nothing outside this machine."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import os
+import re
+import shutil
+import signal
+import site
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from visionmill._runtime.errors import UsageError
+from visionmill._runtime.executors import usable_cores
+
+LOCAL = "local"
+_OBJECT_STORE_BYTES = 100 << 20  # only work and small results go there, and it can spill to disk
+_SECONDS_TO_ANSWER = 10
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+_connecting = threading.Lock()
+_joined: str | None = None  # the address, if it was we who called `ray.init`
+
+
+def check_address(address: str | None) -> None:
+    if address not in (None, "auto") and not re.fullmatch(
+        r"([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", str(address)
+    ):  # it is not quoted, since it may hold a password
+        cause = "the address is the head node's HOST:PORT, or auto; ray:// is not supported"
+        raise UsageError(f"{cause}, so run the command on a node of the cluster")
+
+
+def connect(address: str | None, workers: int | None) -> bool:
+    """Whether this is our own local Ray. A connection lasts until the process ends."""
+    global _joined
+    with _connecting:
+        if not ray.is_initialized():
+            _joined = None
+            with _keeping_signals():
+                _join(address) if address else _start_locally(workers or usable_cores())
+            _joined = address or LOCAL
+        elif _joined and _joined != (address or LOCAL):
+            cause = f"this process has joined another Ray ({_joined}); call ray.shutdown() first"
+            raise UsageError(cause)
+        return _joined == LOCAL
+
+
+def _join(address: str) -> None:
+    host, _, port = address.rpartition(":")
+    try:
+        if host:  # Ray itself would go on trying for many minutes
+            socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_ANSWER).close()
+        ray.init(address, **_QUIET)
+    except (OSError, OverflowError, RuntimeError) as error:
+        cause = f"cannot join a Ray cluster at {address}: {str(error).rstrip('.')}"
+        advice = "check the address, and run this on one of its nodes"
+        raise UsageError(f"{cause}; {advice}", kind="no-cluster") from error
+
+
+def _start_locally(cores: int) -> None:
+    # Even with reporting off, Ray asks three clouds' metadata services where it runs, unless it
+    # finds this file in its home folder. Workers are given the real home with their work.
+    home = tempfile.mkdtemp(prefix="visionmill-ray-")
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    variables = {
+        "HOME": home,
+        "USERPROFILE": home,
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps it to loopback
+    }
+    constants = ray._private.ray_constants  # it read that variable on import
+    constants.ENABLE_RAY_CLUSTER, was_enabled = False, constants.ENABLE_RAY_CLUSTER
+    try:
+        with _environment(variables):
+            ray.init(
+                LOCAL,
+                num_cpus=cores,
+                resources={"TPU": 0},  # a TPU's kind would be asked of the metadata service
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                _node_ip_address="127.0.0.1",
+                **_QUIET,
+            )
+    finally:
+        constants.ENABLE_RAY_CLUSTER = was_enabled
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    earlier = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(earlier)
+
+
+@contextlib.contextmanager
+def _keeping_signals() -> Iterator[None]:
+    """Ray would end the process on SIGTERM, where our caller may want a clean stop."""
+    handler: Any = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

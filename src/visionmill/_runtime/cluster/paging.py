@@ -1,0 +1,201 @@
+"""Tables with a row for each sample, of which a worker fetches only the pages that it reads."""
+
+from __future__ import annotations
+
+import bisect
+import io
+import itertools
+import pickle
+import types
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+ROWS_A_PAGE = 512
+VOLUME_BYTES = 8 << 20
+_PAGES_KEPT = 16
+_PLAIN = (
+    str,
+    int,
+    float,
+    bytes,
+    tuple,
+    list,
+    dict,
+    frozenset,
+    type(None),
+    type,
+    types.FunctionType,
+)
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+
+
+class VolumeWriter:
+    """One run of bytes, handed to `store` a volume at a time."""
+
+    def __init__(self, store: Callable[[bytes], Any]) -> None:
+        self._store, self._open, self._length = store, bytearray(), 0
+        self._stored: list[Any] = []
+
+    def add(self, content: bytes) -> Span:
+        rest = memoryview(content)
+        while rest:
+            room = VOLUME_BYTES - len(self._open)
+            self._open += rest[:room]
+            rest = rest[room:]
+            if len(self._open) == VOLUME_BYTES:
+                self._seal()
+        self._length += len(content)
+        return Span(self._length - len(content), self._length)
+
+    def close(self) -> list[Any]:
+        """What `store` gave for each volume."""
+        if self._open:
+            self._seal()
+        return self._stored
+
+    def _seal(self) -> None:
+        self._stored.append(self._store(bytes(self._open)))
+        self._open.clear()
+
+
+class Volumes:
+    """What a `VolumeWriter` wrote. `fetch` gives a volume by its number, as a buffer."""
+
+    def __init__(self, fetch: Callable[[int], Any]) -> None:
+        self._fetch = fetch
+
+    def read(self, start: int, end: int) -> bytes:
+        pieces = []
+        while start < end:
+            number, at = divmod(start, VOLUME_BYTES)
+            pieces.append(bytes(memoryview(self._fetch(number))[at : at + end - start]))
+            start += len(pieces[-1])
+        return b"".join(pieces)
+
+
+class Paged:
+    """`volumes` is set as it is unpickled."""
+
+    volumes: Volumes
+
+
+class PagedBytes(Paged):
+    """A large file's content, such as COCO's JSON. It can only be sliced."""
+
+    def __init__(self, content: bytes, writer: VolumeWriter) -> None:
+        self._span = writer.add(content)
+
+    def __len__(self) -> int:
+        return self._span.end - self._span.start
+
+    def __getitem__(self, part: slice) -> bytes:
+        start, end, _ = part.indices(len(self))
+        return self.volumes.read(self._span.start + start, self._span.start + end)
+
+
+class _Table(Paged):
+    def __init__(self, pages: Iterator[Any], length: int, writer: VolumeWriter) -> None:
+        self._length = length
+        self._kept: dict[int, Any] = {}
+        # Rows may share an object, such as a scene, which must not be copied into every page.
+        shared: dict[int, tuple[int, Any]] = {}
+        self._spans = [tuple(writer.add(_packed(page, shared))) for page in pages]
+        self._shared = [each for _, each in shared.values()]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def _page(self, number: int) -> Any:
+        if (page := self._kept.pop(number, None)) is None:
+            content = zlib.decompress(self.volumes.read(*self._spans[number]))
+            page = _PageUnpickler(content, self._shared).load()
+            for oldest in list(self._kept)[:-_PAGES_KEPT]:
+                self._kept.pop(oldest, None)
+        self._kept[number] = page
+        return page
+
+
+class PagedList(_Table, Sequence[Any]):
+    def __init__(self, rows: list[Any], writer: VolumeWriter) -> None:
+        pages = (rows[at : at + ROWS_A_PAGE] for at in range(0, len(rows), ROWS_A_PAGE))
+        super().__init__(pages, len(rows), writer)
+
+    def __getitem__(self, at: Any) -> Any:
+        places = range(self._length)[at]
+        if isinstance(places, range):
+            return [self[each] for each in places]
+        return self._page(places // ROWS_A_PAGE)[places % ROWS_A_PAGE]
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(map(self._page, range(len(self._spans))))
+
+    def __eq__(self, other: object) -> bool:
+        return list(self) == other
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+class PagedDict(_Table, Mapping[str, Any]):
+    """Pages are cut in the order of the keys, as chunks are. It iterates as the dict did."""
+
+    def __init__(self, rows: dict[str, Any], writer: VolumeWriter) -> None:
+        keys = sorted(rows)
+        pages = (
+            {key: rows[key] for key in keys[at : at + ROWS_A_PAGE]}
+            for at in range(0, len(keys), ROWS_A_PAGE)
+        )
+        super().__init__(pages, len(rows), writer)
+        self._firsts = keys[::ROWS_A_PAGE]
+        self._order = None if keys == list(rows) else _packed_keys(rows, writer)
+
+    def __getitem__(self, key: str) -> Any:
+        if not isinstance(key, str):
+            raise KeyError(key)
+        return self._page(max(0, bisect.bisect_right(self._firsts, key) - 1))[key]
+
+    def __iter__(self) -> Iterator[str]:
+        if self._order:
+            return iter(pickle.loads(zlib.decompress(self.volumes.read(*self._order))))
+        return itertools.chain.from_iterable(map(self._page, range(len(self._spans))))
+
+
+def _packed_keys(rows: dict[str, Any], writer: VolumeWriter) -> Span:
+    return writer.add(zlib.compress(pickle.dumps(list(rows)), 1))
+
+
+def _packed(page: Any, shared: dict[int, tuple[int, Any]]) -> bytes:
+    file = io.BytesIO()
+    _PagePickler(file, shared).dump(page)
+    return zlib.compress(file.getbuffer(), 1)
+
+
+class _PagePickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, shared: dict[int, tuple[int, Any]]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._shared = shared
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _PLAIN):
+            return NotImplemented
+        return _shared_object, self._shared.setdefault(id(value), (len(self._shared), value))[:1]
+
+
+def _shared_object(number: int) -> Any:
+    raise AssertionError("`_PageUnpickler` puts its own lookup in this function's place")
+
+
+class _PageUnpickler(pickle.Unpickler):
+    def __init__(self, content: bytes, shared: list[Any]) -> None:
+        super().__init__(io.BytesIO(content))
+        self._shared = shared
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _shared_object.__name__):
+            return self._shared.__getitem__
+        return super().find_class(module, name)
