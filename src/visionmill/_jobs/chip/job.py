@@ -29,6 +29,7 @@ from visionmill._jobs.convert.job import Loss
 from visionmill._runtime.errors import InputError, Problem, UsageError, warning
 from visionmill._runtime.executors import make_executor
 from visionmill._runtime.storage import open_storage
+from visionmill._scenes.chip_record import ChipRecord
 from visionmill._scenes.files import Path
 from visionmill._scenes.statistics import Statistics
 
@@ -172,7 +173,8 @@ def chip(
     cut = {name for source, _ in chosen for name in (source.name, *source.other_names)}
     done = storing.as_pack(reader) if to == "pack" else storing.as_dataset(reader, cut)
     if done.samples and not done.pending:
-        storing.add_extras(reader, stretch, done.splits if debug_chips else ())
+        record = ChipRecord.of(size, [source.scene for source, _ in chosen])
+        storing.add_extras(reader, record, stretch, done.splits if debug_chips else ())
     counts = [(len(s.objects), len(c.missed), c.outside, c.negatives, c.blank) for s, c in chosen]
     objects, missed, outside, negative, blank = np.sum(counts, axis=0).tolist()
     return ChipResult(

@@ -20,6 +20,7 @@ from visionmill._jobs.output.run import Run
 from visionmill._runtime.digest import digest
 from visionmill._runtime.executors import InChunks, make_executor
 from visionmill._runtime.storage import UNSETTLED, Storage
+from visionmill._scenes.chip_record import CHIP_RECORD, ChipRecord
 from visionmill._scenes.statistics import STATISTICS_FILE, Statistics
 
 
@@ -73,14 +74,20 @@ class Storing:
         )  # fmt: skip
 
     def add_extras(
-        self, reader: Reader, statistics: Statistics | None, debugged: Collection[str]
+        self,
+        reader: Reader,
+        record: ChipRecord,
+        statistics: Statistics | None,
+        debugged: Collection[str],
     ) -> None:
         """`debugged` are the splits that get debug chips."""
         stored = statistics.encode() if statistics else None
         wanted: dict[str, bytes | None] = {STATISTICS_FILE: stored} if stored else {}
+        wanted[CHIP_RECORD] = record.encode()
         with self.output.claim():
             extras = Extras(self.output)
             extras.claim(wanted | dict.fromkeys(map(debug_name, debugged)))
+            extras.put(CHIP_RECORD, digest(record.encode()), record.encode)
             if stored:
                 extras.put(STATISTICS_FILE, digest(stored), lambda: stored)
             if not debugged:

@@ -21,6 +21,7 @@ from visionmill._jobs.predict.one_file import OnePicture, SceneLabels
 from visionmill._jobs.predict.overview import draw_overview
 from visionmill._jobs.predict.pictures import Predicted, catalogue_of, entries_of_split
 from visionmill._jobs.predict.scenes import SceneOptions, is_photo
+from visionmill._jobs.predict.trained import as_trained
 from visionmill._jobs.predict.writing import PredictResult, Writing
 from visionmill._learn.class_names import Names
 from visionmill._learn.detector import Thresholds
@@ -111,6 +112,7 @@ def predict(
     if format not in MAP_FORMATS:
         writing.check()
     if file and is_scene:
+        options = as_trained(options, file, detector, result.problems)
         sweep = options.sweep(file, detector, thresholds, batch_size, result.problems)
         with sweep.scene:
             _predict_scene(file, sweep, options, writing)

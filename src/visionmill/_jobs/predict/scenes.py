@@ -29,7 +29,7 @@ class SceneOptions:
     merge: float | None = None
     bands: Sequence[int] | None = None
     gsd: float | None = None
-    statistics: Path | None = None
+    statistics: Path | Statistics | None = None
     overview: Path | None = None
     keep_crs: bool | None = None
 
@@ -77,6 +77,8 @@ class SceneOptions:
     def _stored_statistics(self) -> Statistics | None:
         if self.statistics is None or self.statistics == AS_STORED:
             return None
+        if isinstance(self.statistics, Statistics):
+            return self.statistics
         path = os.fspath(self.statistics)
         is_folder = open_storage(path).kind() == "folder"
         return Statistics.load(f"{path.rstrip('/')}/{STATISTICS_FILE}" if is_folder else path)
