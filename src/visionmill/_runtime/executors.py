@@ -106,7 +106,7 @@ class InChunks:
     """Hands items to another executor several at a time."""
 
     def __init__(self, executor: Executor, size: int) -> None:
-        self._executor, self._size = executor, size
+        self.executor, self._size = executor, size
         self.is_cluster = is_cluster(executor)
 
     def map(
@@ -114,7 +114,7 @@ class InChunks:
     ) -> Generator[Result, None, None]:
         rest = iter(items)
         chunks = iter(lambda: list(itertools.islice(rest, self._size)), [])
-        with contextlib.closing(self._executor.map(functools.partial(_each, work), chunks)) as done:
+        with contextlib.closing(self.executor.map(functools.partial(_each, work), chunks)) as done:
             for results in done:
                 yield from results
 
@@ -127,9 +127,15 @@ def is_cluster(executor: Executor) -> bool:
     return getattr(executor, "is_cluster", False)
 
 
+def one_at_a_time(executor: Executor) -> Executor:
+    """For items that each take long."""
+    return executor.executor if isinstance(executor, InChunks) else executor
+
+
 def near_the_data(executor: Executor, work: Callable[[], Result]) -> Result:
     """One call that reads or writes much: on a cluster's worker, else here."""
-    return [*executor.map(lambda _: work(), [None])][0] if is_cluster(executor) else work()
+    (result,) = (executor if is_cluster(executor) else Serial()).map(lambda _: work(), [None])
+    return result
 
 
 def _each(work: Callable[[Item], Result], items: list[Item]) -> list[Result]:

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import ray
-from ray import cloudpickle
 
 from visionmill._runtime.cluster.connection import check_address, connect
 from visionmill._runtime.cluster.paging import VolumeWriter
@@ -90,7 +89,7 @@ class OnRay:
                 while sent < most and len(held) < workers * _HELD_PER_WORKER:
                     if not (chunk := list(itertools.islice(items, size))):
                         break
-                    reference = send(cloudpickle.dumps(chunk))
+                    reference = send(wrap(chunk))
                     # A future fetches its result at once, so a node that dies later cannot lose it.
                     held.append(_Chunk(reference, reference.future()))
                     held[-1].reply.add_done_callback(ended.put)

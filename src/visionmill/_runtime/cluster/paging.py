@@ -14,19 +14,7 @@ from typing import Any, NamedTuple
 ROWS_A_PAGE = 512
 VOLUME_BYTES = 8 << 20
 _PAGES_KEPT = 16
-_PLAIN = (
-    str,
-    int,
-    float,
-    bytes,
-    tuple,
-    list,
-    dict,
-    frozenset,
-    type(None),
-    type,
-    types.FunctionType,
-)
+_PLAIN = (tuple, type, types.FunctionType)  # built-in values never reach `reducer_override`
 
 
 class Span(NamedTuple):
@@ -161,7 +149,8 @@ class PagedDict(_Table, Mapping[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         if self._order:
-            return iter(pickle.loads(zlib.decompress(self.volumes.read(*self._order))))
+            keys: list[str] = pickle.loads(zlib.decompress(self.volumes.read(*self._order)))
+            return iter(keys)
         return itertools.chain.from_iterable(map(self._page, range(len(self._spans))))
 
 

@@ -32,10 +32,11 @@ _HOLDING_TABLES = tuple(
 )
 
 
-def wrap(work: Any, volumes: VolumeWriter) -> bytes:
+def wrap(work: Any, volumes: VolumeWriter | None = None) -> bytes:
+    """Without `volumes`, as for a chunk of items, tables go whole."""
     file = io.BytesIO()
     try:
-        _Pickler(file, volumes).dump(work)
+        (_PagingPickler(file, volumes) if volumes else _Pickler(file)).dump(work)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         cause = (
             f"this job cannot be sent to Ray's workers: {error}. An op, a detector or a sequence "
@@ -50,14 +51,22 @@ def unwrap(content: bytes, volumes: Volumes) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, tuple):  # most items are, and this runs for each
+            return NotImplemented
+        own = () if isinstance(value, type) else getattr(value, "__dict__", ())
+        if hasattr(type(value), "_for_workers") or "_for_workers" in own:
+            return value._for_workers()
+        return super().reducer_override(value)
+
+
+class _PagingPickler(_Pickler):
     def __init__(self, file: io.BytesIO, volumes: VolumeWriter) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        super().__init__(file)
         self._volumes = volumes
         self._paged: dict[int, tuple[Any, Paged]] = {}  # with its table, so that the id holds
 
     def reducer_override(self, value: Any) -> Any:
-        if hasattr(type(value), "_for_workers"):
-            return value._for_workers()
         for held in _held_by(value):
             if id(held) not in self._paged and (paged := self._in_pages(held)) is not None:
                 self._paged[id(held)] = held, paged
