@@ -24,7 +24,10 @@ Output = Annotated[
     str, Argument(metavar="OUT", help="The folder to write, or to bring up to date.")
 ]
 Workers = Annotated[int | None, Option(help="By default, one per core.")]
-Executor = Annotated[str, Option(metavar="auto|threads", help="Where the work runs.")]
+Executor = Annotated[str, Option(metavar="auto|threads|ray", help="Where the work runs.")]
+Address = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="A Ray cluster; by default, a local Ray starts.")
+]
 Prune = Annotated[bool, Option("--prune", help="Remove outputs whose source is gone.")]
 Strict = Annotated[bool, Option("--strict", help="Stop at the first bad file.")]
 

@@ -12,10 +12,10 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 
+from visionmill._runtime.allocator import keep_freed_memory
 from visionmill._runtime.errors import UsageError, VisionmillError, VisionmillWarning
 
 INTERRUPTED = 130
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def prepare(plugins: Sequence[str] | None = None) -> None:
@@ -23,7 +23,7 @@ def prepare(plugins: Sequence[str] | None = None) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Large runs hold millions of small objects and no cycles; collecting often only costs time.
     gc.set_threshold(2_000_000, 20, 100)
-    _keep_freed_memory()
+    keep_freed_memory()
     import cv2
 
     cv2.setNumThreads(0)
@@ -51,19 +51,10 @@ def stop_on_signals() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def _keep_freed_memory() -> None:
-    """Stop glibc from handing each picture's buffers back to the kernel, to be faulted in anew."""
-    if sys.platform == "linux":
-        import ctypes
-
-        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-            mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-            mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-
-
 def _run_plugin(path: str) -> None:
     if not os.path.isfile(path):
         raise UsageError("there is no such plugin file", file=path)
+    # By this prefix the Ray executor knows which files its workers must run too.
     name = "visionmill_plugin_" + os.path.splitext(os.path.basename(path))[0]
     specification = importlib.util.spec_from_file_location(name, path)
     if specification is None or specification.loader is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -12,8 +13,9 @@ from visionmill._formats.base import Catalogue, Entry, NamePattern, Task
 from visionmill._formats.fitting import Holds, Labelled
 from visionmill._model.instances import Instances
 from visionmill._model.shapes import Mask, Polygon
+from visionmill._runtime.executors import Threads
 from visionmill._runtime.lazy import lazy
-from visionmill._runtime.storage import STATE_FOLDER, Content, Storage
+from visionmill._runtime.storage import STATE_FOLDER, Content, Storage, is_remote
 
 PARTS_FOLDER = f"{STATE_FOLDER}/parts"
 _AFTER_DOCUMENT = "/+/"
@@ -91,6 +93,7 @@ class Writer(ABC):
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.noted: Counter[int] = Counter()  # for `remarks`: what joining the parts came upon
 
     @abstractmethod
     def _usual_files(self, stem: str, extension: str, entry: Entry) -> tuple[str, ...]:
@@ -169,6 +172,8 @@ class Parts:
         return len(self.keys)
 
     def __iter__(self) -> Iterator[bytes]:
+        if is_remote(self._storage.address()):  # each read is mostly waiting
+            return Threads(8).map(self._storage.read, self.keys)
         return map(self._storage.read, self.keys)
 
 

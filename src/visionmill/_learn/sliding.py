@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from visionmill._learn.seams import merge_windows
 from visionmill._model.instances import NO_INSTANCES, Instances, concatenate
 from visionmill._model.shapes import Polygon
 from visionmill._runtime.arrays import Array
+from visionmill._runtime.executors import Executor, Serial, is_cluster
 from visionmill._scenes.scene import Patch, Scene
 from visionmill._scenes.statistics import Statistics
 from visionmill._scenes.windows import Window, sliding_windows
@@ -25,6 +26,8 @@ from visionmill._scenes.windows import Window, sliding_windows
 # Windows that start in one block are read as one, so that their overlap is decoded once.
 _BLOCK_WIDTH, _BLOCK_HEIGHT = 2048, 768
 _TABLES_KEPT_APART = 256
+_Placed = tuple[int, Window]  # with its place among all
+_Found = tuple[Sequence[int], list[Instances]]  # a batch's places, and the objects at each
 
 
 class Swept(NamedTuple):
@@ -45,19 +48,25 @@ class Sweep:
     merge: float
     batch_size: int
 
-    def run(self, stop: threading.Event, on_progress: Callable[[int, int], None]) -> Swept:
+    def run(
+        self,
+        stop: threading.Event,
+        on_progress: Callable[[int, int], None],
+        executor: Executor | None = None,
+    ) -> Swept:
         windows = sliding_windows(self.scene.size, self.size, self.stride)
         windows.sort(key=_block_of)
         joined: list[Instances] = []
         tables: list[Instances] = []
         counts, seen = np.zeros(len(windows), np.int64), 0
         on_progress(0, len(windows))
-        with contextlib.closing(ahead(self._batches(windows, stop))) as batches:
-            for rows, prepared in batches:
-                results = self.detector.detect(prepared, self.thresholds)
+        by_block = itertools.groupby(enumerate(windows), lambda each: _block_of(each[1]))
+        blocks = (list(block) for _, block in by_block)
+        with contextlib.closing(self._shared_out(blocks, stop, executor or Serial())) as batches:
+            for rows, results in batches:
                 for row, found in zip(rows, results, strict=True):
                     if len(found):
-                        tables.append(_outlined(found))
+                        tables.append(found)
                         counts[row] = len(found)
                 if len(tables) > _TABLES_KEPT_APART:
                     joined, tables = [*joined, concatenate(tables)], []
@@ -75,33 +84,47 @@ class Sweep:
         objects = merge_windows(found, homes, frames, self.scene.size, self.merge)
         return Swept(objects, len(windows), len(windows) - seen, 0)
 
+    def _shared_out(
+        self, blocks: Iterator[list[_Placed]], stop: threading.Event, executor: Executor
+    ) -> Generator[_Found, None, None]:
+        if not is_cluster(executor):
+            yield from self._found(blocks, stop)
+            return
+        with contextlib.closing(executor.map(self._found_in, blocks)) as done:
+            for batches in itertools.takewhile(lambda _: not stop.is_set(), done):
+                yield from batches
+
+    def _found_in(self, block: list[_Placed]) -> list[_Found]:
+        return list(self._found(iter([block]), threading.Event()))
+
+    def _found(self, blocks: Iterator[list[_Placed]], stop: threading.Event) -> Iterator[_Found]:
+        with contextlib.closing(ahead(self._batches(blocks, stop))) as batches:
+            for rows, prepared in batches:
+                yield rows, list(map(_outlined, self.detector.detect(prepared, self.thresholds)))
+
     def _batches(
-        self, windows: Sequence[Window], stop: threading.Event
+        self, blocks: Iterator[list[_Placed]], stop: threading.Event
     ) -> Iterator[tuple[Sequence[int], Prepared]]:
-        chips = self._chips(windows, stop)
-        while batch := list(itertools.islice(chips, self.batch_size)):
-            rows, pictures = zip(*batch, strict=True)
-            yield rows, self.detector.prepare(pictures)
+        """None spans two blocks, so a cluster's workers make the same ones."""
+        for block in itertools.takewhile(lambda _: not stop.is_set(), blocks):
+            chips = self._chips(block)
+            while batch := list(itertools.islice(chips, self.batch_size)):
+                rows, pictures = zip(*batch, strict=True)
+                yield rows, self.detector.prepare(pictures)
         self.scene.close()
 
-    def _chips(
-        self, windows: Sequence[Window], stop: threading.Event
-    ) -> Iterator[tuple[int, Array]]:
-        for _, group in itertools.groupby(enumerate(windows), lambda each: _block_of(each[1])):
-            if stop.is_set():
-                return
-            block = list(group)
-            (x, y, _, _), (_, _, right, bottom) = block[0][1].box, block[-1][1].box
-            patch = self.scene.read(Window(x, y, right - x, bottom - y))
-            if patch.is_blank:
-                continue
-            pixels = self.statistics.to_8_bits(patch) if self.statistics else patch.pixels
-            for row, window in block:
-                left, top = window.x - x, window.y - y
-                part = np.s_[top : top + window.height, left : left + window.width]
-                valid = None if patch.valid is None else patch.valid[part]
-                if not Patch(patch.pixels[part], valid).is_blank:
-                    yield row, self._filled_out(pixels[part])
+    def _chips(self, block: list[_Placed]) -> Iterator[tuple[int, Array]]:
+        (x, y, _, _), (_, _, right, bottom) = block[0][1].box, block[-1][1].box
+        patch = self.scene.read(Window(x, y, right - x, bottom - y))
+        if patch.is_blank:
+            return
+        pixels = self.statistics.to_8_bits(patch) if self.statistics else patch.pixels
+        for row, window in block:
+            left, top = window.x - x, window.y - y
+            part = np.s_[top : top + window.height, left : left + window.width]
+            valid = None if patch.valid is None else patch.valid[part]
+            if not Patch(patch.pixels[part], valid).is_blank:
+                yield row, self._filled_out(pixels[part])
 
     def _filled_out(self, chip: Array) -> Array:
         """A scene smaller than a window would be enlarged to the model's size, objects and all."""

@@ -7,6 +7,7 @@ from typer import Argument, Option
 import visionmill as vm
 from visionmill._cli import process, report
 from visionmill._cli.options import (
+    Address,
     Debug,
     Executor,
     Json,
@@ -43,6 +44,7 @@ def augment(
     plugins: Plugins = None,
     backend: Annotated[str, Option(metavar="cpu", help="What does the pixels.")] = "cpu",
     executor: Executor = "auto",
+    address: Address = None,
     json: Json = False,
     debug: Debug = False,
     **reading: Any,
@@ -55,8 +57,8 @@ def augment(
         result = vm.augment(
             src, out, n=n, recipe=recipe, size=size, seed=seed, quality=quality, workers=workers,
             prune=prune, verify=verify, watch=watch, interval=interval, backend=backend,
-            executor=executor, stop=stop, on_progress=on_progress, on_pass=report.PassTeller(),
-            to=to, strict=strict, **reading,
+            executor=executor, address=address, stop=stop, on_progress=on_progress,
+            on_pass=report.PassTeller(), to=to, strict=strict, **reading,
         )  # fmt: skip
     summary = (
         f"{report.tally(result)}.\n{out} holds {count(result.pictures, 'picture')}; "

@@ -6,7 +6,16 @@ from typer import Argument, Option
 
 import visionmill as vm
 from visionmill._cli import process, report
-from visionmill._cli.options import Debug, Executor, Json, Output, Strict, Workers, reads_a_dataset
+from visionmill._cli.options import (
+    Address,
+    Debug,
+    Executor,
+    Json,
+    Output,
+    Strict,
+    Workers,
+    reads_a_dataset,
+)
 
 _LABELS, _PIXELS, _WINDOWS, _SPLITS = "Labels", "Pixels", "Windows", "Validation"
 Files = list[str] | None
@@ -68,6 +77,7 @@ def chip(
     prune: Annotated[bool, _flag("--prune", "Remove the chips of scenes not named.")] = False,
     workers: Workers = None,
     executor: Executor = "auto",
+    address: Address = None,
     json: Json = False,
     debug: Debug = False,
     **reading: Any,
@@ -87,8 +97,8 @@ def chip(
             negatives=negatives, aoi=aoi or (), seed=seed, bands=numbers, gsd=gsd, picture=picture,
             keep_depth=keep_depth, statistics=statistics, val=val or (), val_aoi=val_aoi or (),
             val_labels=val_labels or (), val_share=val_share, block=block, debug_chips=debug_chips,
-            strict=strict, prune=prune, workers=workers, executor=executor, stop=stop,
-            on_progress=on_progress, **reading,
+            strict=strict, prune=prune, workers=workers, executor=executor, address=address,
+            stop=stop, on_progress=on_progress, **reading,
         )  # fmt: skip
     count = report.count
     outside = f"{result.outside:,} outside the scene or area; " if result.outside else ""

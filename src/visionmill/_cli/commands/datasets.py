@@ -7,6 +7,7 @@ from typer import Argument, Option
 import visionmill as vm
 from visionmill._cli import process, report
 from visionmill._cli.options import (
+    Address,
     Debug,
     Executor,
     Json,
@@ -58,6 +59,7 @@ def convert(
     prune: Prune = False,
     workers: Workers = None,
     executor: Executor = "auto",
+    address: Address = None,
     json: Json = False,
     debug: Debug = False,
     **reading: Any,
@@ -70,7 +72,7 @@ def convert(
             sources, out, to=to, rename=renames,
             drop=drop or (), classes=classes and [name.strip() for name in classes.split(",")],
             shards=shards, gzip=gzip, strict=strict, prune=prune, workers=workers,
-            executor=executor, stop=stop, on_progress=on_progress, **reading,
+            executor=executor, address=address, stop=stop, on_progress=on_progress, **reading,
         )  # fmt: skip
     return report.finish_writing(result, report.what_is_held(result, out), json)
 

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 import visionmill as vm
 from visionmill._cli import process, report
-from visionmill._cli.options import Debug, Json, Prune, Strict, reads_a_dataset
+from visionmill._cli.options import Address, Debug, Executor, Json, Prune, Strict, reads_a_dataset
 
 Split = Annotated[str | None, Option(metavar="NAME", help="Only train, val or test.")]
 
@@ -48,6 +48,9 @@ def predict(
     ] = False,
     strict: Strict = False,
     prune: Prune = False,
+    workers: Annotated[int | None, Option(help="On Ray: by default, one per core.")] = None,
+    executor: Executor = "auto",
+    address: Address = None,
     json: Json = False,
     debug: Debug = False,
     **reading: Any,
@@ -64,7 +67,8 @@ def predict(
             layout=layout, input_size=input_size, batch_size=batch_size, device=device,
             whole=whole, size=size, stride=stride, merge=merge, bands=chosen, gsd=gsd,
             statistics=statistics, keep_crs=keep_crs, overview=overview, strict=strict,
-            prune=prune, stop=stop, on_progress=on_progress, **reading,
+            prune=prune, workers=workers, executor=executor, address=address, stop=stop,
+            on_progress=on_progress, **reading,
         )  # fmt: skip
     summary = report.what_is_held(result, out)
     if result.windows and result.pending:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -59,7 +58,6 @@ class RecordWriter(CollectingWriter):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._carried = Carried.of(target)
-        self._flagged: Counter[int] = Counter()
         kinds = ["boxes", "masks", "keypoints", "crowds", "labels"]
         if target.catalogue.kinds & {"polygons", "masks"}:
             kinds += ["polygons", "parts", "holes"]  # they are drawn as masks
@@ -168,7 +166,7 @@ class RecordWriter(CollectingWriter):
         return [*(key for keys in self._shards.values() for key in keys), *self._side_files()]
 
     def finalise(self, written: Sequence[Written], output: Storage) -> Mapping[str, Content]:
-        self._flagged.clear()
+        self.noted.clear()
         parts = {document: each.keys for document, each in parts_of(written, output).items()}
         files = {
             key: self._join(key, Parts(output, parts.get(document, [])[at :: len(keys)]))
@@ -180,7 +178,7 @@ class RecordWriter(CollectingWriter):
     def _join(self, document: str, parts: Parts) -> Iterator[bytes]:
         def records() -> Iterator[bytes]:
             for part in parts:
-                self._flagged.update(flag for flag in _REMARKS if part[0] & flag)
+                self.noted.update(flag for flag in _REMARKS if part[0] & flag)
                 yield part[1:]
 
         is_gzip = self.target.gzip or document in self._carried.layout.get("gzip", ())
@@ -188,9 +186,9 @@ class RecordWriter(CollectingWriter):
 
     def remarks(self) -> list[tuple[str, str]]:
         return [
-            (kind, f"{self._flagged[flag]} picture(s) {cause}")
+            (kind, f"{self.noted[flag]} picture(s) {cause}")
             for flag, (kind, cause) in _REMARKS.items()
-            if self._flagged[flag]
+            if self.noted[flag]
         ]
 
 

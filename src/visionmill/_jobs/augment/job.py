@@ -44,6 +44,7 @@ def augment(
     strict: bool = False,
     backend: str = "cpu",
     executor: str = "auto",
+    address: str | None = None,
     stop: threading.Event | None = None,
     on_progress: Callable[[int, int], None] | None = None,
     on_pass: Callable[[RunResult], None] | None = None,
@@ -75,7 +76,7 @@ def augment(
         raise UsageError(f"there is no backend '{backend}'; {suggest(backend, ['cpu'])}")
     if watch and executor == "auto":  # its listener is a thread, so forking is not safe
         executor = "threads"
-    workforce, output = make_executor(executor, workers), open_storage(out)
+    workforce, output = make_executor(executor, workers, address), open_storage(out)
 
     def open_source() -> Reader:
         reader = open_reader(src, settings.options)
