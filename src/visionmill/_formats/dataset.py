@@ -103,17 +103,12 @@ def open(
     voc_origin: 0 for VOC files whose corners count from 0, and not from 1 as VOC's own do.
     """
     options = ReadOptions(pixels, label_frame, task, format, images, voc_origin)
-<<<<<<< Updated upstream
-    reader = open_reader(source, options, takes_pairs=True)
-=======
-    found = open_source(os.fspath(source), options)
     try:
-        reader = reader_of(found)
+        reader = open_reader(source, options, takes_pairs=True)
     except windows.HoldsWindows:
         from visionmill._formats.windows.dataset import WindowsDataset
 
-        return WindowsDataset(found.storage, split)
->>>>>>> Stashed changes
+        return WindowsDataset(open_source(os.fspath(source), options).storage, split)
     if reader.format == "pack":
         from visionmill._formats.pack.dataset import PackDataset
 
@@ -134,7 +129,6 @@ def no_such_split(split: str, present: set[str], reader: Reader) -> UsageError:
     return UsageError(cause, file=reader.storage.address())
 
 
-<<<<<<< Updated upstream
 def open_reader(
     source: str | os.PathLike[str], options: ReadOptions, *, takes_pairs: bool = False
 ) -> Reader:
@@ -153,13 +147,6 @@ def holds_pairs(reader: Reader) -> bool:
 
 
 def _reader_of(found: Source) -> Reader:
-=======
-def open_reader(source: str | os.PathLike[str], options: ReadOptions) -> Reader:
-    return reader_of(open_source(os.fspath(source), options))
-
-
-def reader_of(found: Source) -> Reader:
->>>>>>> Stashed changes
     options = found.options
     if options.format is None and pack.is_pack(found):
         return pack.FORMAT.read(found)

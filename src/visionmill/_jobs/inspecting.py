@@ -10,14 +10,11 @@ from typing import NamedTuple, Unpack
 
 from visionmill._codecs.pictures import AbsentPicture
 from visionmill._formats.base import Entry, Reader, Reading, ReadOptions
-from visionmill._formats.dataset import reader_of, require_samples
+from visionmill._formats.dataset import open_reader, require_samples
 from visionmill._formats.source import open_source
 from visionmill._formats.splits import in_usual_order
-<<<<<<< Updated upstream
-from visionmill._model.sample import Sample
-=======
 from visionmill._formats.windows import HoldsWindows
->>>>>>> Stashed changes
+from visionmill._model.sample import Sample
 from visionmill._runtime.errors import InputError, Problem
 from visionmill._runtime.executors import InChunks, make_executor
 
@@ -71,17 +68,12 @@ def inspect(
     src: str | os.PathLike[str], *, workers: int | None = None, **reading: Unpack[Reading]
 ) -> InspectResult:
     """Count a dataset's samples and objects. Pictures are not decoded."""
-<<<<<<< Updated upstream
-    reader = open_reader(src, ReadOptions(**reading), takes_pairs=True)
-=======
-    source = open_source(os.fspath(src), ReadOptions(**reading))
     try:
-        reader = reader_of(source)
+        reader = open_reader(src, ReadOptions(**reading), takes_pairs=True)
     except HoldsWindows:
         from visionmill._jobs.windows.inspecting import inspect_windows
 
-        return inspect_windows(source.storage)
->>>>>>> Stashed changes
+        return inspect_windows(open_source(os.fspath(src), ReadOptions()).storage)
     require_samples(reader)
     problems, names = list(reader.problems), reader.class_names()
     samples: Counter[str] = Counter()
