@@ -48,7 +48,7 @@ def open_origin(src: Any, classes: Sequence[str] | None, options: ReadOptions) -
     if classes is not None and (is_address or isinstance(src, Dataset)):
         raise UsageError("classes is for your own samples; `convert` changes a dataset's classes")
     if is_address:
-        reader = open_reader(src, options)
+        reader = open_reader(src, options, takes_pairs=True)
         if isinstance(reader, PackReader):
             return _of_pack(reader, range(reader.manifest.samples))
         require_samples(reader)
@@ -144,10 +144,13 @@ class _Census:
 
     def __init__(self) -> None:
         self.has_pictures = False
+        self._are_all_pairs = True
         self._kinds: set[str] = set()
         self._points, self._pairs = 0, set[Any]()
 
     def count(self, sample: Sample) -> None:
+        self._are_all_pairs &= bool(sample.links)
+        self._kinds.update(link.kind for link in sample.links.values())
         if sample.labels:
             self._kinds.add("labels")
         for view in sample.views.values():
@@ -163,9 +166,10 @@ class _Census:
             self._kinds |= kinds if view.semantic is None else kinds | {"semantic"}
 
     def catalogue(self, names: Sequence[str]) -> Catalogue:
+        kinds = self._kinds | {"pairs"} if self._are_all_pairs else self._kinds
         return Catalogue(
             list(names),
-            kinds=frozenset(self._kinds - {"boxes", "classes"}),
+            kinds=frozenset(kinds - {"boxes", "classes"}),
             keypoint_shape=(self._points, 3) if self._points else None,
             keypoint_pairs=next(iter(self._pairs)) if len(self._pairs) == 1 else None,
         )
