@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterable
@@ -97,7 +98,8 @@ class Chooser:
         in_order = sorted(windows, key=lambda window: (window.y, window.x))
         chips, on_progress = {}, self.on_progress or (lambda done, total: None)
         on_progress(0, len(in_order))
-        with contextlib.closing(self.executor.map(self._verdict, in_order)) as verdicts:
+        verdict = functools.partial(_verdict, self.source, self.cutting.min_visible)
+        with contextlib.closing(self.executor.map(verdict, in_order)) as verdicts:
             for done, (window, (is_blank, rows)) in enumerate(zip(in_order, verdicts, strict=True)):
                 if self.stop.is_set():
                     raise Stopped
@@ -107,10 +109,13 @@ class Chooser:
                     chips[window] = rows
         return chips
 
-    def _verdict(self, window: Window) -> tuple[bool, list[int] | None]:
-        patch = self.source.scene.read(window)
-        if patch.is_blank:
-            return True, None
-        seen = self.source.objects.seen(window, self.cutting.min_visible, patch.valid)
-        # Too much of an object for background and too little for a label would teach neither.
-        return False, seen.rows[seen.kept].tolist() if seen.kept.any() or seen.is_negative else None
+
+def _verdict(
+    source: LabelledScene, min_visible: float, window: Window
+) -> tuple[bool, list[int] | None]:
+    patch = source.scene.read(window)
+    if patch.is_blank:
+        return True, None
+    seen = source.objects.seen(window, min_visible, patch.valid)
+    # Too much of an object for background and too little for a label would teach neither.
+    return False, seen.rows[seen.kept].tolist() if seen.kept.any() or seen.is_negative else None

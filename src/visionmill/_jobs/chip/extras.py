@@ -11,7 +11,7 @@ from typing import Any
 from visionmill._codecs.pictures import encode_picture
 from visionmill._formats.base import Entry, Reader
 from visionmill._runtime.errors import InputError, UsageError
-from visionmill._runtime.executors import Executor
+from visionmill._runtime.executors import Executor, Serial, is_cluster, near_the_data
 from visionmill._runtime.storage import STATE_FOLDER, Content, Storage
 
 _KEY = f"{STATE_FOLDER}/extras.json"
@@ -42,10 +42,25 @@ class Extras:
         self._record({name: self._own.get(name, "") for name in wanted})
 
     def put(self, name: str, version: str, content: Callable[[], Content]) -> None:
-        if self._own[name] != version or not self._output.stamp(name):
-            self._record(self._own | {name: ""})
-            self._output.put(name, content())
-            self._record(self._own | {name: version})
+        with self._renewing(name, version) as is_due:
+            if is_due:
+                self._output.put(name, content())
+
+    def put_large(
+        self, name: str, version: str, content: Callable[[Executor], Content], executor: Executor
+    ) -> None:
+        """On a cluster, one worker makes and writes all of it."""
+        output, within = self._output, Serial() if is_cluster(executor) else executor
+        with self._renewing(name, version) as is_due:
+            if is_due:
+                near_the_data(executor, lambda: output.put(name, content(within)))
+
+    @contextlib.contextmanager
+    def _renewing(self, name: str, version: str) -> Iterator[bool]:
+        is_due = self._own[name] != version or not self._output.stamp(name)
+        self._record(self._own | {name: "" if is_due else version})
+        yield is_due
+        self._record(self._own | {name: version})
 
     def _record(self, own: dict[str, str]) -> None:
         if own != self._own:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from visionmill._jobs.chip.objects import Objects
 from visionmill._jobs.chip.settings import Cutting
 from visionmill._runtime.digest import digest
 from visionmill._runtime.errors import InputError, Problem, warning
-from visionmill._runtime.executors import Executor, InChunks, Serial
+from visionmill._runtime.executors import Executor, InChunks, Serial, is_cluster, near_the_data
 from visionmill._scenes.picture import PictureScene
 from visionmill._scenes.statistics import Statistics
 
@@ -43,7 +44,7 @@ class Planner:
         stamps = " ".join(scene.stamp() for scene in scenes)
         facts = [(scene.address, scene.bands, scene.gsd) for scene in scenes]
         if (statistics := self.memory.recall(Statistics, stamps, facts)) is None:
-            statistics = Statistics.measure(scenes)
+            statistics = near_the_data(self.executor, functools.partial(Statistics.measure, scenes))
             self.memory.note(statistics, stamps, facts)
         return statistics
 
@@ -61,35 +62,43 @@ class Planner:
             if self.stop.is_set():
                 raise Stopped
 
-        work = self.executor.map(lambda at: self._choice(small[at], Serial()), range(len(small)))
+        if is_cluster(self.executor):  # each worker gets only its own scenes
+            work = self.executor.map(functools.partial(_whole_choice, self.cutting), small)
+        else:
+            work = self.executor.map(
+                lambda at: _choice(Chooser(small[at], self.cutting, Serial(), self.stop)),
+                range(len(small)),
+            )
         with contextlib.closing(work) as outcomes:
             for source, outcome in zip(small, outcomes, strict=True):
                 settle(source, outcome)
         for source in (source for source in to_do if not _is_small(source)):
             shared = InChunks(self.executor, WINDOWS_A_TASK)
-            settle(source, self._choice(source, shared, self.on_progress))
+            settle(
+                source, _choice(Chooser(source, self.cutting, shared, self.stop, self.on_progress))
+            )
         self.problems += [each for each in found.values() if isinstance(each, Problem)]
         chosen = [(source, each) for source, each in found.items() if isinstance(each, Choice)]
         for source, choice in chosen:
             self.problems += _remarks(source, choice, self.cutting)
         return chosen
 
-    def _choice(
-        self,
-        source: LabelledScene,
-        executor: Executor,
-        on_progress: Callable[[int, int], None] | None = None,
-    ) -> Choice | Problem:
-        try:
-            return Chooser(source, self.cutting, executor, self.stop, on_progress).choose()
-        except InputError as error:
-            return error.problem
-
     def _key(self, source: LabelledScene) -> tuple[str, Any]:
         scene, aoi = source.scene, source.aoi and digest(source.aoi.wkb)
         objects = digest(*source.objects.digests)
         facts = scene.address, scene.bands, scene.size, source.split, objects, aoi
         return scene.stamp(), (self.cutting, facts)
+
+
+def _choice(chooser: Chooser) -> Choice | Problem:
+    try:
+        return chooser.choose()
+    except InputError as error:
+        return error.problem
+
+
+def _whole_choice(cutting: Cutting, source: LabelledScene) -> Choice | Problem:
+    return _choice(Chooser(source, cutting, Serial(), threading.Event()))
 
 
 def _is_small(source: LabelledScene) -> bool:

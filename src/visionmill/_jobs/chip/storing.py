@@ -39,7 +39,9 @@ class Storing:
     def as_dataset(self, reader: ChipReader, scenes: Collection[str]) -> ConvertResult:
         """`scenes` are the names of those that this run has cut."""
         copying = Copying(self.format)
-        workforce = InChunks(make_executor(self.executor, self.workers, self.address), WINDOWS_A_TASK)
+        workforce = InChunks(
+            make_executor(self.executor, self.workers, self.address), WINDOWS_A_TASK
+        )
         run = Run(
             self.output, copying, workforce, prune=self.prune, strict=self.strict, stop=self.stop,
             on_progress=self.on_progress,
@@ -93,15 +95,18 @@ class Storing:
             if not debugged:
                 return
             written = open_reader(self.output.address(), ReadOptions(format=self.format))
-            workforce = InChunks(make_executor(self.executor, self.workers, self.address), WINDOWS_A_TASK)
+            workforce = InChunks(
+                make_executor(self.executor, self.workers, self.address), WINDOWS_A_TASK
+            )
             for split in debugged:
                 entries = [entry for entry in written.entries if split in entry.splits]
                 facts: list[Any] = [reader.class_names(), sorted({*reader.stamps()})]
                 facts += [
                     (entry.key, written.stamp(entry).replace(UNSETTLED, "")) for entry in entries
                 ]
-                extras.put(
+                extras.put_large(
                     debug_name(split),
                     digest(ascii(facts).encode()),
-                    partial(debug_chips, written, entries, workforce),
+                    partial(debug_chips, written, entries),
+                    workforce,
                 )

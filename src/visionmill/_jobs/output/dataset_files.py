@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Mapping
 
-from visionmill._formats.writing import Writer
+from visionmill._formats.writing import Writer, Written
+from visionmill._jobs.output.joining import Joining
 from visionmill._jobs.output.ledger import Ledger
 from visionmill._jobs.output.leftovers import delete_files
 from visionmill._runtime.errors import UsageError
-from visionmill._runtime.storage import Content, Storage
+from visionmill._runtime.executors import Executor, is_cluster
+from visionmill._runtime.storage import Storage
 
 _PICTURE_LIST = re.compile(r"(.*/)?(train|val|trainval|test)\.txt")
 
@@ -43,8 +45,9 @@ class DatasetFiles:
             delete_files(self._output, files)
             self._withdrawn.update(files)
 
-    def put(self, files: Mapping[str, Content]) -> None:
+    def put(self, written: list[Written], executor: Executor) -> None:
         output, ledger = self._output, self._ledger
+        files = self._writer.finalise(written, output)
         there = [name for name in files if output.stamp(name)]
         same = {
             name
@@ -56,8 +59,13 @@ class DatasetFiles:
                 self._refuse_if_foreign(name)
         ledger.own_dataset_files(ledger.dataset_files | files.keys(), self._format)
         # From the last, so that none names a file that is not there yet.
-        for name in reversed([name for name in files if name not in same]):
-            output.put(name, files[name])
+        to_put = reversed([name for name in files if name not in same])
+        for is_whole, names in itertools.groupby(to_put, lambda n: isinstance(files[n], bytes)):
+            if is_cluster(executor) and not is_whole:
+                Joining(self._writer, written, output).put_all(list(names), executor)
+            else:
+                for name in names:
+                    output.put(name, files[name])
         delete_files(output, ledger.dataset_files - files.keys())
         ledger.own_dataset_files(set(files), self._format)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -20,7 +21,7 @@ from visionmill._jobs.output.production import Production
 from visionmill._jobs.output.receipt import Receipt, Totals
 from visionmill._jobs.output.survey import Surveyor
 from visionmill._runtime.errors import InputError, Problem, warning
-from visionmill._runtime.executors import Executor
+from visionmill._runtime.executors import Executor, is_cluster, one_at_a_time
 from visionmill._runtime.lazy import lazy
 from visionmill._runtime.storage import Storage
 
@@ -218,7 +219,11 @@ class Run:
             cause = "there is no sound training picture, so nothing was augmented"
             result.problems.append(InputError(cause, file=source, kind="nothing-done").problem)
         written = [Written(r.patterns, r.tags, r.splits, r.class_count) for r in records]
-        dataset_files.put(writer.finalise(written, self.output))
+        dataset_files.put(written, one_at_a_time(self.executor))
         result.problems += [warning(kind, source, cause) for kind, cause in writer.remarks()]
         if not writer.keeps_parts:
-            delete_files(self.output, (key for record in records for key in record.files()))
+            parts = (key for record in records for key in record.files())
+            if is_cluster(self.executor):
+                deque(self.executor.map(self.output.delete, parts), maxlen=0)
+            else:
+                delete_files(self.output, parts)

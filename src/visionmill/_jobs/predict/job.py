@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import time
@@ -19,17 +20,18 @@ from visionmill._jobs.placement import check_apart
 from visionmill._jobs.predict.maps import MAP_FORMATS, encode_map, map_crs, refuse_foreign_map
 from visionmill._jobs.predict.one_file import OnePicture, SceneLabels
 from visionmill._jobs.predict.overview import draw_overview
-from visionmill._jobs.predict.pictures import Predicted, catalogue_of, entries_of_split
+from visionmill._jobs.predict.pictures import InBatches, Predicted, catalogue_of, entries_of_split
+from visionmill._jobs.predict.resident import load_resident
 from visionmill._jobs.predict.scenes import SceneOptions, is_photo
 from visionmill._jobs.predict.trained import as_trained
 from visionmill._jobs.predict.writing import PredictResult, Writing
 from visionmill._learn.class_names import Names
 from visionmill._learn.detector import Thresholds
-from visionmill._learn.loading import Model, load_detector
+from visionmill._learn.loading import Model
 from visionmill._learn.sliding import Sweep, moved
 from visionmill._model.instances import NO_INSTANCES
 from visionmill._runtime.errors import UsageError, whole_number
-from visionmill._runtime.executors import Serial
+from visionmill._runtime.executors import Executor, Serial, is_cluster, make_executor, near_the_data
 from visionmill._runtime.storage import open_storage, write_file
 from visionmill._scenes.files import File, Path
 from visionmill._scenes.opening import is_scene_file
@@ -79,6 +81,7 @@ def predict(
     classes: the model's class names, or a file of them.
     whole: show the model a single file at once, however large it is.
     size, stride, merge, bands, gsd, statistics, keep_crs, overview: for scenes.
+    executor, address, workers: `ray` shares the work out. Otherwise the model has all the cores.
     """
     started = time.perf_counter()
     options = SceneOptions(size, stride, merge, bands, gsd, statistics, overview, keep_crs or None)
@@ -94,15 +97,18 @@ def predict(
     usual = _SCORE_FOR_SCENES if is_scene else _SCORE_FOR_PICTURES
     thresholds = Thresholds(usual if score is None else score, nms)
     batch_size = whole_number("batch_size", batch_size, 1, 4096)
+    if not is_cluster(make_executor(executor, workers, address)) and workers is not None:
+        raise UsageError("the model uses every core, so workers is only for --executor ray")
     source: Reader = OnePicture(file) if file else open_reader(src, read_options)
     source.doubt = None  # it is about labels
     require_pictures(source)
     entries = entries_of_split(source, split)
     if format not in MAP_FORMATS:
         check_apart(source, open_storage(out))
-    detector = load_detector(
+    detector = load_resident(
         model, classes=classes, layout=layout, input_size=input_size, device=device
     )
+    workforce = make_executor(executor, workers, address, gpu=detector.device == "cuda")
     result = PredictResult(format, detector.classes, detector.device, problems=[*detector.problems])
     task = read_options.task if read_options.task == "detect" else None
     writing = Writing(
@@ -115,15 +121,18 @@ def predict(
         options = as_trained(options, file, detector, result.problems)
         sweep = options.sweep(file, detector, thresholds, batch_size, result.problems)
         with sweep.scene:
-            _predict_scene(file, sweep, options, writing)
+            _predict_scene(file, sweep, options, writing, workforce)
     else:
         predicted = Predicted(source, entries, detector, thresholds, batch_size)
-        writing.dataset(predicted, predicted)
+        batches = InBatches(workforce, batch_size) if is_cluster(workforce) else predicted
+        writing.dataset(predicted, batches)
     result.seconds = time.perf_counter() - started
     return result
 
 
-def _predict_scene(file: File, sweep: Sweep, options: SceneOptions, writing: Writing) -> None:
+def _predict_scene(
+    file: File, sweep: Sweep, options: SceneOptions, writing: Writing, executor: Executor
+) -> None:
     scene, detector, result = sweep.scene, sweep.detector, writing.result
     catalogue = catalogue_of(detector, Catalogue())
     # All that can be refused is, before the long part.
@@ -140,7 +149,7 @@ def _predict_scene(file: File, sweep: Sweep, options: SceneOptions, writing: Wri
         raise UsageError("the overview would replace the scene", file=overview)
 
     objects, result.windows, result.blank, result.pending = sweep.run(
-        writing.stop, writing.on_progress or (lambda done, total: None)
+        writing.stop, writing.on_progress or (lambda done, total: None), executor
     )
     if result.pending:
         return
@@ -158,7 +167,8 @@ def _predict_scene(file: File, sweep: Sweep, options: SceneOptions, writing: Wri
         )  # fmt: skip
         writing.dataset(SceneLabels(file, scene.stored_size, stored, catalogue, settings), Serial())
     if overview:
-        picture = draw_overview(scene, sweep.statistics, objects, detector.classes)
+        draw = functools.partial(draw_overview, scene, sweep.statistics, objects, detector.classes)
+        picture = near_the_data(executor, draw)
         write_file(overview, encode_picture(picture, file_type_of_name(overview) or "png", 90))
 
 

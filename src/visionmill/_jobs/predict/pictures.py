@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
@@ -10,13 +11,14 @@ from typing import Any
 from visionmill._codecs.pictures import AbsentPicture, EncodedPicture
 from visionmill._formats.base import Catalogue, Entry, Loaded, Reader
 from visionmill._formats.splits import split_of_name
-from visionmill._jobs.output.making import Maker, Work
+from visionmill._jobs.output.making import Maker, Outcome, Work
 from visionmill._learn.ahead import ahead
 from visionmill._learn.detector import Detector, Prepared, Thresholds
 from visionmill._model.instances import Instances
 from visionmill._model.sample import MAIN_VIEW, Sample, View
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.errors import InputError, UsageError, suggest
+from visionmill._runtime.executors import Executor
 
 # What is wrong with these concerns labels, which a prediction does not use.
 _OF_LABELS = ("missing-label", "orphan-label", "split-overlap")
@@ -105,6 +107,30 @@ class Predicted:
         self._detector.require_bands(pixels.shape[2], file)
         sample = Sample(entry.key, {MAIN_VIEW: View(picture)}, attributes=attributes)
         return Loaded(sample, picture, []), pixels
+
+
+class InBatches:
+    """An `Executor` for a cluster. Batches are those of one machine, so the numbers are too."""
+
+    is_cluster = True
+
+    def __init__(self, cluster: Executor, size: int) -> None:
+        self._cluster, self._size = cluster, size
+
+    def map(self, work: Callable[[Any], Any], items: Iterable[Any]) -> Generator[Any, None, None]:
+        if not isinstance(work, Maker):
+            yield from self._cluster.map(work, items)
+            return
+        rest = iter(items)
+        batches = iter(lambda: list(itertools.islice(rest, self._size)), [])
+        with contextlib.closing(self._cluster.map(functools.partial(_made, work), batches)) as done:
+            for outcomes in done:
+                yield from outcomes
+
+
+def _made(maker: Maker, batch: list[Work]) -> list[Outcome]:
+    assert isinstance(maker.reader, Predicted)
+    return list(maker.reader.map(maker, batch))
 
 
 def _with_objects(loaded: Loaded, found: Instances) -> Loaded:
