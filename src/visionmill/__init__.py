@@ -32,6 +32,7 @@ if _TYPE_CHECKING:
     from visionmill._jobs.predict.job import predict as predict
     from visionmill._jobs.previewing import preview as preview
     from visionmill._jobs.split.job import split as split
+    from visionmill._jobs.windows.job import windows as windows
     from visionmill._loading.batch import Batch as Batch
     from visionmill._loading.loader import Loader as Loader
     from visionmill._loading.replay.pool import ReplayPool as ReplayPool
@@ -78,6 +79,7 @@ _HOMES = {
         "_jobs.predict.job": "predict",
         "_jobs.previewing": "preview",
         "_jobs.split.job": "split",
+        "_jobs.windows.job": "windows",
         "_loading.batch": "Batch",
         "_loading.loader": "Loader",
         "_loading.replay.pool": "ReplayPool",

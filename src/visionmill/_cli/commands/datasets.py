@@ -34,6 +34,11 @@ def inspect(src: Source, json: Json = False, debug: Debug = False, **reading: An
         "classes": f"{len(result.classes):,}, {len(used):,} used ({report.largest(used)})",
         "sizes": f"{len(result.sizes):,} ({report.largest(result.sizes)})",
     }
+    if result.format == "windows":
+        facts = vars(result)
+        table["clips"] = f"{len(facts['clips']):,} ({report.largest(facts['clips'])})"
+        table["frames"] = f"{facts['frames']:,}"
+        table["offsets"] = f"{', '.join(facts['past'])}; future {facts['future']}"
     if len(result.splits) > 1:
         table["instances"] += f" ({report.largest(result.instances_per_split)})"
     return report.finish(result, report.table(table), json, is_answer=True)
