@@ -55,6 +55,10 @@ class Draft:
         self._stop_at: bytes | None = None
 
     @property
+    def view(self) -> str:
+        return self._occasion.view
+
+    @property
     def track(self) -> Track:
         return Track(self.sample.key, self._source_size, tuple(self._steps), self._partner)
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,30 +14,33 @@ import numpy as np
 import pydantic
 from numpy.typing import ArrayLike
 
-from visionmill._augment import cpu, ops  # noqa: F401 - a loaded plan needs the ops registered
+from visionmill._augment import cpu, ops, sensing, stereo  # noqa: F401 - a loaded plan needs the ops registered
+from visionmill._augment.carrying import carried_links, carried_view, inverted_link
 from visionmill._augment.layers import (
     Layer,
     covers_of,
-    instances_of,
     labels_of,
     layers_of,
-    map_of,
     seen_by,
 )
-from visionmill._augment.op import PixelOp, check_fit, pixel_ops_of
+from visionmill._augment.op import PixelOp, pixel_ops_of
 from visionmill._augment.sources import Partners, Sources
 from visionmill._augment.steps import Erase, Filter, Overlay, Track
+from visionmill._geometry.cameras import mirror_of
 from visionmill._geometry.chain import Inverse, move_points
 from visionmill._geometry.labels import Covers, LabelRules, move_instances
 from visionmill._geometry.matrices import determinant
 from visionmill._geometry.moves import ElasticWarp, Warp
 from visionmill._geometry.resample import resample, resample_map
 from visionmill._model.instances import Instances
-from visionmill._model.sample import Sample, View
+from visionmill._model.links import Link
+from visionmill._model.sample import Encoded, Sample
 from visionmill._runtime.arrays import SIZE_LIMIT, Array, Size, within_size_limit
 from visionmill._runtime.errors import RecipeError, UsageError
 
 PLAN_VERSION = 1
+
+Render = Callable[[Track, Sources, str, Sequence[Layer]], Array | Encoded]
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Plan:
         """The sample as this plan makes it: the same bytes every time."""
         sources = Sources(sample, partners)
         for name, track in self._tracks.items():
-            check_fit(pixel_ops_of(track), sources.view(track, name).image, sample.key)
+            sensing.check_view(pixel_ops_of(track), (), sources.view(track, name), sample.key)
         return self._apply(sources)
 
     def size(self, view: str | None = None) -> Size:
@@ -112,6 +115,18 @@ class Plan:
         moved[resample_map(seen_by(own).view(np.uint8), inverse, 0) == 0] = fill
         return moved
 
+    def invert_link(self, link: Link) -> Link:
+        """Flow or disparity predicted on the output, on the sample's pixels.
+
+        It is not valid where the output did not show them. If the plan mirrors a stereo pair, the
+        link comes back as that of the other camera.
+        """
+        return inverted_link(link, self._tracks)
+
+    def mirror(self, view: str | None = None) -> Array:
+        """The 3 x 3 matrix that flips do to points and motions in the view's camera frame."""
+        return np.diag(mirror_of(self._track(view).chain))
+
     def to_json(self) -> str:
         stored = _Stored(PLAN_VERSION, self._rules, dict(self._tracks))
         return json.dumps(dataclasses.asdict(stored))
@@ -144,22 +159,31 @@ class Plan:
             raise UsageError(f"name one of the plan's views: {', '.join(self._tracks)}")
         return self._tracks[view]
 
-    def _apply(self, sources: Sources) -> Sample:
-        if len(sources.sample.views) != len(self._tracks):
-            raise RecipeError(f"the plan is for a sample with views {', '.join(self._tracks)}")
+    def _apply(self, sources: Sources, render: Render = cpu.render) -> Sample:
+        """`render` gives each view's pixels. All else is the same for every backend."""
+        sources = self._facing(sources)
         views = {}
         for name, track in self._tracks.items():
             layers = layers_of(track)
-            pixels = cpu.render(track, sources, name, layers)
+            pixels = render(track, sources, name, layers)
             sources.watch.switch("labels")
-            views[name] = View._unchecked(
-                pixels,
-                instances_of(layers, sources, name, self._rules),
-                map_of(layers, sources, name, "semantic", self._rules.ignore_value),
-                map_of(layers, sources, name, "depth", 0),
-            )
-        sample, labels = sources.sample, labels_of(layers, sources)
-        return Sample(sample.key, views, labels=labels, attributes=sample.attributes)
+            views[name] = carried_view(pixels, layers, sources, name, self._rules)
+        sample = sources.sample
+        links = carried_links(sample.links, self._tracks) if sample.links else {}
+        labels = labels_of(layers, sources)
+        return Sample(sample.key, views, links=links, labels=labels, attributes=sample.attributes)
+
+    def _facing(self, sources: Sources) -> Sources:
+        """What the tracks read: where they mirror a stereo pair, each reads the other view."""
+        sample = sources.sample
+        if len(sample.views) != len(self._tracks):
+            raise RecipeError(f"the plan is for a sample with views {', '.join(self._tracks)}")
+        if len(sample.views) == 1:
+            return sources
+        for name, track in self._tracks.items():
+            sources.view(track, name)  # refuses other names and sizes
+        others = stereo.exchanges(self._tracks, sample.links.values(), sample.key)
+        return Sources(stereo.exchanged(sample, others), None, sources.watch) if others else sources
 
 
 class _Version(pydantic.BaseModel, defer_build=True):

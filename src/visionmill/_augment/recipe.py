@@ -9,13 +9,13 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from visionmill._augment import named, recipe_files
+from visionmill._augment import linked, named, recipe_files, sensing, stereo
 from visionmill._augment.draft import Draft, Occasion
 from visionmill._augment.kinds import Share
-from visionmill._augment.op import Op, PixelOp, check_fit, check_parameters, with_members
+from visionmill._augment.op import Op, PixelOp, with_members
 from visionmill._augment.parameters import Parameters
 from visionmill._augment.plan import Plan
-from visionmill._augment.sources import Partners, Sources, pixels_at_hand
+from visionmill._augment.sources import Partners, Sources
 from visionmill._geometry.bare_boxes import BoxRule
 from visionmill._geometry.labels import LabelRules
 from visionmill._model.sample import Sample
@@ -64,6 +64,7 @@ class Recipe:
         )
         self._rules = LabelRules(**vars(settings))
         self._all_ops = list(with_members(self._ops))
+        self._suited_shapes: set[tuple[object, ...]] = set()
         if len(self._all_ops) > MAX_OPS:
             raise RecipeError(f"a recipe may have at most {MAX_OPS} ops")
         pixel_ops = [op for op in self._all_ops if isinstance(op, PixelOp)]
@@ -147,9 +148,7 @@ class Recipe:
     def _check_fit(self, sample: Sample) -> None:
         """Every op is checked, drawn or not, so that a misfit shows on the first call."""
         for view in sample.views.values():
-            image = pixels_at_hand(view)
-            check_fit(self._pixel_ops, image, sample.key)
-            check_parameters(self._all_ops, image, sample.key)
+            sensing.check_view(self._pixel_ops, self._all_ops, view, sample.key)
 
     def _plan(self, sources: Sources, seed: int | None, epoch: int, variant: int) -> Plan:
         try:
@@ -157,6 +156,21 @@ class Recipe:
             key = os.urandom(16) if seed is None else derive_key(sources.sample.key, *numbers)
         except TypeError:
             raise UsageError("seed, epoch and variant must be whole numbers") from None
+        sample = sources.sample
+        if len(sample.views) == 1:
+            return self._drawn(sources, key, epoch)
+        if (shape := linked.shape_of(sample)) not in self._suited_shapes:
+            linked.check_recipe(self._ops, sample)
+            self._suited_shapes.add(shape)
+        plan = self._drawn(sources, key, epoch)
+        others = stereo.exchanges(plan._tracks, sample.links.values(), sample.key)
+        if others and any(view.sensor for view in sample.views.values()):
+            # RAW ops draw from the sensor of the picture that they will get.
+            views = {name: sample.views[others.get(name, name)] for name in sample.views}
+            return self._drawn(Sources(Sample(sample.key, views), None), key, epoch)
+        return plan
+
+    def _drawn(self, sources: Sources, key: bytes, epoch: int) -> Plan:
         tracks = {
             name: Draft(Occasion(sources, name, epoch), key).run_recipe(self._ops).track
             for name in sources.sample.views

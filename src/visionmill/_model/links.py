@@ -191,6 +191,15 @@ def check_links(links: Mapping[str, Link], sizes: Mapping[str, Size], key: str) 
             )
 
 
+def blanked(values: Array, valid: Array) -> Array:
+    """Contiguous float32 values, with 0 where they are not valid."""
+    if valid.all():
+        return values
+    # A pixel's numbers as one word, so that NumPy does not loop over pairs.
+    words = values.view(np.uint64 if values.ndim == 3 else np.uint32).reshape(valid.shape)
+    return np.asarray(words * valid).view(np.float32).reshape(values.shape)
+
+
 def _numbers(name: str, given: Any) -> Array:
     try:
         values = np.asarray(given)
@@ -221,8 +230,4 @@ def _checked_map(kind: str, given: ArrayLike, valid: ArrayLike | None) -> tuple[
                 f"valid must be H x W booleans, {known.shape}, not {marks.shape} of {marks.dtype}"
             )
         known &= marks if marks.dtype == bool else marks > 0
-    if not known.all():
-        # A pixel's numbers as one word, so that NumPy does not loop over pairs.
-        words = values.view(np.uint64 if bands else np.uint32).reshape(known.shape)
-        values = (words * known).view(np.float32).reshape(values.shape)
-    return values, known
+    return blanked(values, known), known

@@ -23,6 +23,8 @@ from visionmill._augment.ops.tone import (
     Solarize,
 )
 from visionmill._augment.ops.turning import Affine, Rotate
+from visionmill._model.sample import Sample
+from visionmill._runtime.errors import RecipeError
 from visionmill._runtime.randomness import KeyedRandom, derive_key
 
 _TOP_MAGNITUDE = 30
@@ -48,6 +50,23 @@ class Sequential(Group):
     def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         for at, op in enumerate(self.ops):
             draft.run(op, derive_key(random.key, at))
+
+
+class OnViews(Group):
+    """All of `ops`, in order, on the named `views` alone. A sample of several must have one."""
+
+    views: Annotated[tuple[str, ...], Field(min_length=1)] = ("second",)
+
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
+        for at, op in enumerate(self.ops if draft.view in self.views else ()):
+            draft.run(op, derive_key(random.key, at))
+
+    def _check_views(self, sample: Sample) -> None:
+        if sample.views.keys().isdisjoint(self.views):
+            raise RecipeError(
+                f"the recipe acts on a view named {' or '.join(self.views)}, "
+                f"but '{sample.key}' has only {', '.join(sample.views)}"
+            )
 
 
 class OneOf(Group):

@@ -85,6 +85,27 @@ class RandomResizedCrop(GeometricOp):
         return min(width, math.ceil(height * aspect)), min(height, math.ceil(width / aspect))
 
 
+class ScaledCrop(GeometricOp):
+    """Scale by a `factor`, and each axis by up to `stretch` either way; then a window of `size`.
+
+    The scale is raised where the picture would be too small, so there is never padding.
+    """
+
+    size: FrameSize
+    factor: Annotated[Range, within(0.01, 100)] = (0.87, 1.5)
+    stretch: Annotated[float, Field(ge=1, le=10)] = 1.15
+
+    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+        factor = math.exp(random.uniform(*map(math.log, self.factor)))
+        factor = max(factor, self.size[0] / size[0], self.size[1] / size[1])
+        width, height = (
+            max(1, min(have, round(want / factor / self.stretch ** random.uniform(-1, 1))))
+            for have, want in zip(size, self.size, strict=True)
+        )
+        x, y = random_offset(random, size[0] - width), random_offset(random, size[1] - height)
+        return stretch((x, y, x + width, y + height), self.size)
+
+
 class BoxSafeCrop(GeometricOp):
     """A random window that holds every box whole, stretched to `size` if that is given.
 

@@ -1,0 +1,125 @@
+"""Stereo pairs under a plan: which views are pairs, and exchanging them in a mirror."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Mapping
+
+from visionmill._augment.steps import Overlay, Track
+from visionmill._geometry.cameras import keeps_rows
+from visionmill._geometry.crossing import Crossing
+from visionmill._geometry.matrices import Matrix
+from visionmill._model.links import Link
+from visionmill._model.sample import Sample
+from visionmill._runtime.errors import RecipeError
+
+Pair = tuple[str, str]  # left, right
+
+NO_MIXING = "which cannot keep flow, disparity or a stereo pair true; take it out of the recipe"
+NO_TILTING = "so a point would leave its row and the pair would not be rectified"
+NO_PARTING = "so the pair would not be rectified"
+
+
+def rectified_pairs(links: Iterable[Link]) -> list[Pair]:
+    """The pairs of views that a disparity joins."""
+    pairs = (
+        (link.target, link.source) if link.from_right else (link.source, link.target)
+        for link in links
+        if link.kind == "disparity"
+    )
+    return list(dict.fromkeys(pairs))
+
+
+def pairs_of(views: Collection[str], links: Collection[Link]) -> list[Pair]:
+    """Those, and views named like `left_next` and `right_next` that no other link joins."""
+    joined = [{link.source, link.target} for link in links]
+    named = [(name, "right" + name[4:]) for name in views if name.startswith("left")]
+    return rectified_pairs(links) + [
+        pair for pair in named if pair[1] in views and set(pair) not in joined
+    ]
+
+
+def exchanges(tracks: Mapping[str, Track], links: Collection[Link], key: str) -> dict[str, str]:
+    """For each view that a mirror turns into its pair's other one, that view.
+
+    Refuses tracks that would make a link untrue.
+    """
+    pairs = pairs_of(tracks, links)
+    if not (links or pairs):
+        return {}
+    if any(isinstance(step, Overlay) for track in tracks.values() for step in track.steps):
+        raise RecipeError(f"the plan mixes another sample into '{key}', {NO_MIXING}")
+    rectified = rectified_pairs(links)
+    for left, right in rectified:
+        one, other = tracks[left].chain, tracks[right].chain
+        where = f"views {left} and {right} of '{key}'"
+        if not (keeps_rows(one.matrix) and keeps_rows(other.matrix)):
+            raise RecipeError(f"the plan turns or bends {where}, {NO_TILTING}")
+        if (one.matrix, one.size) != (other.matrix, other.size):
+            raise RecipeError(f"the plan moves {where} differently, {NO_PARTING}")
+    if len({_signs(tracks[left].chain.matrix) for left, _ in rectified}) > 1:
+        raise RecipeError(f"the plan mirrors one stereo pair of '{key}' and not another")
+    mirrored = [pair for pair in pairs if all(_is_mirrored(tracks[name]) for name in pair)]
+    return other_views(mirrored, key)
+
+
+def other_views(pairs: Collection[Pair], key: str) -> dict[str, str]:
+    others = dict(pairs) | {right: left for left, right in pairs}
+    if len(others) != 2 * len(pairs):
+        raise RecipeError(
+            f"'{key}' has a view in two stereo pairs, so a mirror cannot exchange left and right"
+        )
+    return others
+
+
+def exchanged(sample: Sample, others: Mapping[str, str]) -> Sample:
+    """Each pair's views exchanged, with links that are true once the sample is mirrored."""
+    crossing = functools.cache(Crossing)
+    links = {}
+    for name, link in sample.links.items():
+        found, *helps = makings(sample, name, others)
+        values, valid = found.values, found.valid
+        if helps[1:]:
+            # Seen from the other camera, a point also moves by the change of its disparity.
+            change = helps[0].values - helps[1].values
+            values, valid = values.copy(), valid & helps[1].valid
+            values[:, :, 0] += -change if helps[0].from_right else change
+        if helps:
+            values, valid = crossing(helps[0]).carry(values, valid)
+        links[name] = link._with(values=values, valid=valid, sparse=found.sparse)
+    views = {name: sample.views[others.get(name, name)] for name in sample.views}
+    return Sample(
+        sample.key, views, links=links, labels=sample.labels, attributes=sample.attributes
+    )
+
+
+def makings(sample: Sample, name: str, others: Mapping[str, str]) -> list[Link]:
+    """What a link is made of after the exchange.
+
+    That is its counterpart for the other cameras; or itself, and the disparities that take it over.
+    """
+    link = sample.links[name]
+    places = {
+        (each.kind, each.source, each.target, each.on): each for each in sample.links.values()
+    }
+    source, target, on = (others.get(view, view) for view in (link.source, link.target, link.on))
+    if counterpart := places.get((link.kind, source, target, on)):
+        return [counterpart]
+    needs = [(link.on, on), *[(link.target, target)] * (link.kind == "flow")]
+    if missing := [pair for pair in needs if ("disparity", *pair, link.on) not in places]:
+        raise RecipeError(
+            f"a mirror exchanges left and right, but link '{name}' of '{sample.key}' cannot follow "
+            f"without the disparity of {missing[0][0]} on the pixels of {link.on}; "
+            "give that, or take the flip out of the recipe"
+        )
+    return [link, *(places["disparity", *pair, link.on] for pair in needs)]
+
+
+def _is_mirrored(track: Track) -> bool:
+    chain = track.chain
+    return _signs(chain.matrix)[0] if keeps_rows(chain.matrix) else chain.mirrors
+
+
+def _signs(matrix: Matrix | None) -> tuple[bool, bool]:
+    assert matrix is not None
+    return matrix[0] < 0, matrix[4] < 0

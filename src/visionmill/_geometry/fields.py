@@ -1,0 +1,147 @@
+"""Moving flow and disparity through the mappings of the views that they join."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from visionmill._geometry import matrices, rings
+from visionmill._geometry.chain import Mapping
+from visionmill._geometry.matrices import Matrix
+from visionmill._geometry.resample import Patch, resample_window
+from visionmill._model.links import Link, blanked
+from visionmill._runtime.arrays import Array, Size
+
+# A value this many pixels off the mean of its 3 x 3 is at an edge; any step of a pixel is.
+_EDGE = 0.1
+_MARGIN = 3  # source pixels around the support that the edge test and the interpolation read
+_TIE_BREAK = 1e-3  # as for masks: a centre on the line between two pixels takes the later one
+_ROUND_TRIP = 0.01  # pixels
+_INVALID, _ROUGH, _SMOOTH = 0, 1, 2
+
+
+def move_flow(link: Link, source: Mapping, target: Mapping) -> Link:
+    """flow'(q) = B(p + flow(p)) - q, where p = A^-1 q, for A `source` and B `target`."""
+    first, second = source.matrix, target.matrix
+    if first == second == matrices.IDENTITY and _is_whole(source, link.size):
+        return link
+    x, y = _centres(source.size)
+    origins = source.backward(x, y)
+    values, valid = _sampled(link, source, *origins)
+    if first and second and matrices.is_affine(first) and matrices.is_affine(second):
+        values = _affine_flow(values, first, second, x, y)
+    else:
+        values = _curved_flow(values, valid, origins, target)
+    return link._with(values=blanked(values, valid), valid=valid)
+
+
+def move_disparity(link: Link, on: Mapping, pair: Matrix) -> Link:
+    """`on` moves the pixels that hold the values, and `pair` the two views, keeping their rows."""
+    if on.matrix == pair == matrices.IDENTITY and _is_whole(on, link.size):
+        return link
+    values, valid = _sampled(link, on, *on.backward(*_centres(on.size)))
+    values *= np.float32(abs(pair[0]))
+    return link._with(values=blanked(values, valid), valid=valid)
+
+
+def gathered(values: Array, rows: Array, columns: Array) -> Array:
+    """A new contiguous `values[rows, columns]`, for indices that broadcast to `H x W`."""
+    if values.ndim == 3:  # a flow vector as one word
+        words = np.ascontiguousarray(values).view(np.uint64)[:, :, 0]
+        return gathered(words, rows, columns)[:, :, None].view(np.float32)
+    if rows.shape[1] == 1 == columns.shape[0]:
+        return values.take(rows[:, 0], 0).take(columns[0], 1)
+    return np.asarray(values.take(rows * values.shape[1] + columns))
+
+
+def _is_whole(mapping: Mapping, size: Size) -> bool:
+    area = abs(rings.signed_area(mapping.support)) if mapping.support else 0
+    return mapping.size == size and area > size[0] * size[1] - 1e-3
+
+
+def _centres(size: Size) -> tuple[Array, Array]:
+    return np.arange(size[0])[None, :] + 0.5, np.arange(size[1])[:, None] + 0.5
+
+
+def _sampled(link: Link, mapping: Mapping, x: Array, y: Array) -> tuple[Array, Array]:
+    """The link's values at the source points `x`, `y` of the output's pixels, and their validity.
+
+    They are interpolated only where a dense map is smooth and wholly valid.
+    """
+    shape = mapping.size[::-1]
+    window = rings.pixel_window(mapping.footprint, mapping.size)
+    if not mapping.support or not window[2]:
+        return np.zeros(shape + link.values.shape[2:], np.float32), np.zeros(shape, bool)
+    low, high = np.reshape(rings.bounds(mapping.support), (2, 2)).astype(int)
+    (left, top), (right, bottom) = (low - _MARGIN).clip(0), (high + _MARGIN).clip(max=link.size)
+    part, known = link.values[top:bottom, left:right], link.valid[top:bottom, left:right]
+    columns = (x + (_TIE_BREAK - left)).clip(0, right - left - 1).astype(np.intp)
+    rows = (y + (_TIE_BREAK - top)).clip(0, bottom - top - 1).astype(np.intp)
+    values = gathered(part, rows, columns)
+    if link.sparse or _keeps_pixels(mapping.matrix):
+        valid = gathered(known, rows, columns)
+    else:
+        planes = cv2.split(part)
+        states = gathered(_states(planes, known), rows, columns)
+        valid = states != _INVALID
+        blends = [
+            resample_window(
+                Patch(plane[:, :, None], (int(left), int(top))), mapping, window, nearest=False
+            )
+            for plane in planes
+        ]
+        place = np.s_[window[1] : window[3], window[0] : window[2]]
+        cv2.copyTo(cv2.merge(blends), (states[place] == _SMOOTH).view(np.uint8), values[place])
+    if mapping.footprint != rings.rectangle(0, 0, *mapping.size):
+        valid &= rings.rasterise([mapping.footprint], mapping.size) > 0
+    return values, valid
+
+
+def _keeps_pixels(matrix: Matrix | None) -> bool:
+    """Whether centres land on centres: crops, padding, flips and quarter turns."""
+    if matrix is None or not matrices.keeps_axes(matrix):
+        return False
+    is_whole = all(abs(value - round(value)) < rings.SLACK for value in matrix)
+    return is_whole and round(abs(matrices.determinant(matrix))) == 1
+
+
+def _states(planes: Sequence[Array], known: Array) -> Array:
+    """For each pixel: invalid, next to an edge or an invalid pixel, or smooth all around."""
+    calm = known.copy()
+    for plane in planes:
+        calm &= cv2.absdiff(plane, cv2.blur(plane, (3, 3))) <= _EDGE
+    states: Array = cv2.erode(calm.view(np.uint8), np.ones((3, 3), np.uint8))
+    states += known.view(np.uint8)
+    return states
+
+
+def _affine_flow(values: Array, first: Matrix, second: Matrix, x: Array, y: Array) -> Array:
+    """The vectors turn as the target does; what the views do not share adds a flow of its own."""
+    a, b, _, d, e = second[:5]
+    if (a, b, d, e) != (1, 0, 0, 1):
+        values = cv2.transform(values, np.array([[a, b], [d, e]]))
+    if first != second:
+        a, b, c, d, e, f = matrices.compose(matrices.invert(first), second)[:6]
+        vectors = values.view(np.complex64)[:, :, 0]
+        vectors += ((a - 1) * x + c + 1j * d * x).astype(np.complex64)
+        vectors += (b * y + 1j * ((e - 1) * y + f)).astype(np.complex64)
+    return values
+
+
+def _curved_flow(
+    values: Array, valid: Array, origins: tuple[Array, Array], target: Mapping
+) -> Array:
+    """The rule point by point. `valid` loses the points for which the target has no place."""
+    rows, columns = np.nonzero(valid)
+    # In runs, which bounds the memory that a distortion's inverse takes.
+    for start in range(0, len(rows), 1 << 14):
+        at = rows[start : start + (1 << 14)], columns[start : start + (1 << 14)]
+        x, y = (np.broadcast_to(origins[i], valid.shape)[at] + values[(*at, i)] for i in (0, 1))
+        new_x, new_y = target.forward(x, y)
+        # There is no way back from past a horizon, or from outside a distortion's frame.
+        back_x, back_y = target.backward(new_x, new_y)
+        valid[at] = abs(back_x - x) + abs(back_y - y) < _ROUND_TRIP
+        values[at] = np.stack([new_x - at[1], new_y - at[0]], axis=1).clip(-1e9, 1e9) - 0.5
+    return values

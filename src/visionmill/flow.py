@@ -1,0 +1,52 @@
+"""Optical flow, stereo and point clouds: files, error measures, points in space, and padding."""
+
+from visionmill._formats.pairs.calibration import Calibration
+from visionmill._formats.pairs.files import (
+    read_calibration,
+    read_disparity,
+    read_flow,
+    read_pfm,
+    read_ply,
+    write_calibration,
+    write_disparity,
+    write_flow,
+    write_pfm,
+    write_ply,
+)
+from visionmill._geometry.clouds import (
+    Cloud,
+    depth_to_points,
+    disparity_to_depth,
+    point_cloud,
+    sample_points,
+    scene_flow,
+)
+from visionmill._geometry.padding import Padded, pad
+from visionmill._geometry.projecting import Projection, project
+from visionmill._learn.motion_errors import end_point_error, outlier_rate
+
+__all__ = [
+    "Calibration",
+    "Cloud",
+    "Padded",
+    "Projection",
+    "depth_to_points",
+    "disparity_to_depth",
+    "end_point_error",
+    "outlier_rate",
+    "pad",
+    "point_cloud",
+    "project",
+    "read_calibration",
+    "read_disparity",
+    "read_flow",
+    "read_pfm",
+    "read_ply",
+    "sample_points",
+    "scene_flow",
+    "write_calibration",
+    "write_disparity",
+    "write_flow",
+    "write_pfm",
+    "write_ply",
+]
