@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from visionmill._version import __version__ as __version__
 
 if _TYPE_CHECKING:
+    from visionmill import flow as flow
     from visionmill import isp as isp
     from visionmill import ops as ops
     from visionmill._adapters.compose import Compose as Compose
@@ -53,6 +54,7 @@ if _TYPE_CHECKING:
     from visionmill._runtime.errors import VisionmillWarning as VisionmillWarning
 
 _MODULES = (
+    "flow",
     "isp",
     "ops",
 )

@@ -67,6 +67,34 @@ def _night(size: Any) -> _Made:
     return _raw(size, brightness=(0.1, 0.3), noise="log")
 
 
+def _flow(size: Any) -> _Made:
+    later = ("second", "left_next", "right_next")
+    return [
+        # It does not turn, so that the pairs of a scene flow sample stay rectified.
+        ops.OnViews(views=later, ops=[ops.Affine(scale=(0.98, 1.02), shift=0.01)], p=0.5),
+        ops.ScaledCrop(size=(496, 368) if size is None else size),
+        ops.HorizontalFlip(),
+        ops.VerticalFlip(p=0.1),
+        *_for_matching(later),
+    ], {}
+
+
+def _stereo(size: Any) -> _Made:
+    return [
+        ops.ScaledCrop(size=(720, 320) if size is None else size, factor=(0.87, 1.3)),
+        ops.HorizontalFlip(),
+        *_for_matching(("right", "right_next")),
+    ], {}
+
+
+def _for_matching(erased: tuple[str, ...]) -> list[Op]:
+    """Colour, now and then different in each view, and patches that only one view hides."""
+    colour = {"brightness": 0, "contrast": 0.4, "hue": 50, "saturation": 0.4, "value": 0.4}
+    twists = [ops.ColorTwist(p=0.8, **colour), ops.ColorTwist(p=0.2, per_view=True, **colour)]
+    holes = ops.CoarseDropout(holes=(1, 2), width=(0.07, 0.15), height=(0.14, 0.27), fill=_GREY)
+    return [ops.OneOf(ops=twists), ops.OnViews(views=erased, ops=[holes], p=0.5)]
+
+
 def _none(size: Any) -> _Made:
     return [] if size is None else [ops.Letterbox(size=size)], {}
 
@@ -76,6 +104,8 @@ RECIPES: dict[str, Callable[[Any], _Made]] = {
     "detect": _detect,
     "yolo": _yolo,
     "classify": _classify,
+    "flow": _flow,
+    "stereo": _stereo,
     "aerial": _aerial,
     "raw": _raw,
     "night": _night,

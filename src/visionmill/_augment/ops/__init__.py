@@ -12,6 +12,7 @@ from visionmill._augment.ops.colour import (
 from visionmill._augment.ops.control import (
     NoOp,
     OneOf,
+    OnViews,
     RandAugment,
     Sequential,
     SomeOf,
@@ -40,6 +41,7 @@ from visionmill._augment.ops.framing import (
     RandomResizedCrop,
     Resize,
     Scale,
+    ScaledCrop,
     ShortestSide,
 )
 from visionmill._augment.ops.grain import GaussianNoise, ISONoise, SaltAndPepper
@@ -135,6 +137,7 @@ __all__ = [
     "MotionBlur",
     "NoOp",
     "Normalize",
+    "OnViews",
     "OneOf",
     "Pad",
     "Perspective",
@@ -150,6 +153,7 @@ __all__ = [
     "SaltAndPepper",
     "Saturation",
     "Scale",
+    "ScaledCrop",
     "Sequential",
     "Shadow",
     "Sharpen",
