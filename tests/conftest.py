@@ -9,11 +9,16 @@ os.environ.update(
     NO_ALBUMENTATIONS_UPDATE="1", ALBUMENTATIONS_NO_TELEMETRY="1", YOLO_OFFLINE="true"
 )
 
-# A test that forgets its own S3 server reaches a closed port on this machine, and nothing else.
+# A test that forgets its own server reaches a closed port on this machine, and nothing else.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ENDPOINT_URL="http://127.0.0.1:9",
     AWS_ENDPOINT_URL_S3="http://127.0.0.1:9",
+    GOOGLE_BASE_URL="http://127.0.0.1:9",
+    GOOGLE_BEARER_TOKEN="none",
+    AZURE_STORAGE_ENDPOINT="http://127.0.0.1:9",
+    AZURE_STORAGE_ACCOUNT_NAME="none",
+    AZURE_STORAGE_TOKEN="none",
 )
 
 settings.register_profile(

@@ -44,7 +44,7 @@ def test_exit_status_and_json(source, tmp_path):
         (["augment", "in", "out", "--recipe", "detct"], "did you mean 'detect'"),
         (["augment", "in", "out", "--recipe", "no.yaml"], "no.yaml: cannot read"),
         (["augment", "in", "out", "--task", "segments"], "did you mean 'segment'"),
-        (["augment", "in", "gs://bucket/out"], "only local folders"),
+        (["augment", "in", "ftp://127.0.0.1/out"], "only local folders"),
         (["augment", "in", "in/data.yaml"], "cannot write"),
         (["preview", "in", "in/images/train/sheet.jpg"], "put it elsewhere"),
     ],
