@@ -105,7 +105,7 @@ class Collator:
         self._type_of(sample, frames[0])
         dtype = np.dtype(self._shape.dtype or _FLOAT32)
         floats = dtype if dtype.kind == "f" else _FLOAT32
-        masks, target = windows.maps_of(sample, plan)
+        masks, target = windows.masks_of(sample, plan), windows.target_of(sample)
         self._fill("window", "rgb", at, frames, dtype, sample)
         self._fill("window", "mask", at, [mask[:, :, None] for mask in masks], floats, sample)
         self._fill("window", "target", at, [target[:, :, None]], floats, sample)

@@ -38,10 +38,15 @@ class Maker:
         self._pool = order.pool if is_sorted else np.sort(order.pool)
         self._edges = np.unique(np.concatenate([(0, len(fetcher.collection)), *order.shards]))
 
-    def __call__(self, draw: Draw, trace: Trace) -> tuple[Sample, Plan]:
-        """Raises only errors of our family, with the sample's key in them."""
+    def __call__(self, draw: Draw, trace: Trace, *, whole: bool = False) -> tuple[Sample, Plan]:
+        """Raises only errors of our family, with the sample's key in them.
+
+        whole: also render the views that a batch does not show.
+        """
         plan, sources = self.plan(draw, trace)
         try:
+            if windows.is_window(sources.sample) and not whole:
+                return plan._apply(sources, windows.render_past), plan
             return plan._apply(sources), plan
         except Exception as error:
             raise about(sources.sample.key, error)  # noqa: B904

@@ -37,8 +37,8 @@ class MapStyle:
         index, epoch = int(self._pool[operator.index(number)]), self._epoch.value
         seed = None if epoch == _UNSET else self._seed
         draw = Draw(index, seed, max(epoch, 0), self._maker.variant_of(index))
-        sample, plan = self._maker(draw, Trace())
-        return windows.with_maps(sample, plan) if windows.is_window(sample) else sample
+        sample, plan = self._maker(draw, Trace(), whole=True)
+        return windows.with_masks(sample, plan) if windows.is_window(sample) else sample
 
     def set_epoch(self, epoch: int) -> None:
         """From now on, the draws are the loader's own in that epoch."""

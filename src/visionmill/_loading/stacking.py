@@ -72,6 +72,13 @@ class Stack:
         return array if self._layout == "NHWC" else array.transpose(0, 2, 3, 1)
 
 
+def as_halves(values: Array) -> Array:
+    """`H x W x C` as a float16 batch would hold it."""
+    halves = np.empty(values.shape, np.float16)
+    _copy(values, halves)
+    return halves
+
+
 def _copy(image: Array, slot: Array) -> None:
     """Into the top left of a slot, with zeros beside and below. Whole numbers become 0 to 1."""
     height, width, bands = image.shape

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+import numbers
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from visionmill._augment.layers import layers_of
+from visionmill._augment import cpu
+from visionmill._augment.layers import Layer, layers_of
 from visionmill._augment.plan import Plan
+from visionmill._augment.sources import Sources
 from visionmill._augment.steps import Track
 from visionmill._geometry import rings
 from visionmill._model.sample import Sample, View
 from visionmill._runtime.arrays import Array, Size
-from visionmill._runtime.errors import InputError
+from visionmill._runtime.errors import UsageError
 
 FUTURE = "future"
 _REACH = 6.0  # sigmas; further out, a Gaussian is less than the least float16
@@ -30,7 +35,7 @@ def past_names(count: int) -> list[str]:
 def past_of(sample: Sample) -> list[str]:
     names = past_names(len(sample.views) - 1)
     if not sample.views.keys() >= set(names):
-        raise InputError(f"a window's views must be {', '.join(names)} and {FUTURE}")
+        raise UsageError(f"a window's views must be {', '.join(names)} and {FUTURE}")
     return names
 
 
@@ -41,29 +46,54 @@ def shown_views(sample: Sample) -> Mapping[str, View]:
     return {name: view for name, view in sample.views.items() if name != FUTURE}
 
 
-def with_maps(sample: Sample, plan: Plan) -> Sample:
-    """A made window that carries its maps, for a collator that will not have the plan."""
-    masks, target = maps_of(sample, plan)
-    return replace(sample, attributes={**sample.attributes, "mask": masks, "target": target})
+def render_past(track: Track, sources: Sources, view: str, layers: Sequence[Layer]) -> Any:
+    """In place of `cpu.render`: the future frame gives a batch only its boxes."""
+    if view == FUTURE:
+        return _Unrendered(track.chain.size)
+    return cpu.render(track, sources, view, layers)
 
 
-def maps_of(sample: Sample, plan: Plan | None) -> tuple[list[Array], Array]:
-    """An `H x W` mask for each past frame, and the heat map. As uint8, 255 stands for 1."""
-    if plan is None and "mask" in sample.attributes and "target" in sample.attributes:
-        return sample.attributes["mask"], sample.attributes["target"]
-    past, future = {n: sample.views[n] for n in past_of(sample)}, sample.views[FUTURE]
-    if any(view.size != future.size for view in past.values()):
-        raise InputError(f"the frames of window '{sample.key}' come out in different sizes")
-    sigma = sample.attributes["window"].get("sigma")
-    if sigma is None:  # a file of arrays has no boxes, but the maps themselves
-        stored = [view.depth for view in (*past.values(), future) if view.depth is not None]
-        if len(stored) < len(sample.views):
-            raise InputError(f"window '{sample.key}' needs a `sigma` in attributes['window']")
-        return stored[:-1], stored[-1]
+class _Unrendered(NamedTuple):
+    size: Size
+
+
+def with_masks(sample: Sample, plan: Plan) -> Sample:
+    """A made window that carries its masks, for a collator that will not have the plan."""
+    return replace(sample, attributes={**sample.attributes, "mask": masks_of(sample, plan)})
+
+
+def masks_of(sample: Sample, plan: Plan | None) -> Sequence[Array]:
+    """An `H x W` mask for each past frame. As uint8, 255 stands for 1."""
+    past = {name: sample.views[name] for name in past_of(sample)}
+    if any(view.size != sample.views[FUTURE].size for view in past.values()):
+        raise UsageError(
+            f"the frames of window '{sample.key}' come out in different sizes; end the recipe "
+            "with an op that gives them one"
+        )
+    if plan is None and "mask" in sample.attributes:
+        return list(sample.attributes["mask"])
+    if "sigma" not in sample.attributes["window"]:
+        return [_stored_map(sample, name) for name in past]
     masks = [box_mask(view.instances.boxes, view.size) for view in past.values()]
     if plan is not None:
         _clear_padding(masks, [plan._track(name) for name in past])
-    return masks, heat_map(future.instances.boxes, future.size, sigma)
+    return masks
+
+
+def target_of(sample: Sample) -> Array:
+    facts, future = sample.attributes["window"], sample.views[FUTURE]
+    if "sigma" not in facts:
+        return _stored_map(sample, FUTURE)
+    if not (isinstance(sigma := facts["sigma"], numbers.Real) and 0 < float(sigma) < math.inf):
+        raise UsageError(f"the sigma of window '{sample.key}' must be a number above 0")
+    return heat_map(future.instances.boxes, future.size, float(sigma))
+
+
+def _stored_map(sample: Sample, view: str) -> Array:
+    """A file of arrays has no boxes, but the maps themselves."""
+    if (values := sample.views[view].depth) is None:
+        raise UsageError(f"window '{sample.key}' needs a sigma in attributes['window']")
+    return values
 
 
 def box_mask(boxes: Array, size: Size) -> Array:
