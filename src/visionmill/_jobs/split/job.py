@@ -6,36 +6,27 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Unpack
 
 from visionmill._formats.base import Reading, ReadOptions
 from visionmill._formats.dataset import open_reader, require_samples
 from visionmill._formats.registry import can_write, format_name
-from visionmill._jobs.convert.job import ConvertResult, Copying, write_dataset
+from visionmill._formats.source import open_source
+from visionmill._formats.windows import is_windows
+from visionmill._jobs.convert.job import Copying, write_dataset
 from visionmill._jobs.grouping.groups import OwnGroups, ignored_relations, relate
 from visionmill._jobs.grouping.looking import Look, look_at_all
 from visionmill._jobs.output.ledger import Ledger
 from visionmill._jobs.placement import check_apart
 from visionmill._jobs.split.placing import Placing
-from visionmill._jobs.split.record import SPLIT_VERSION, Record, read_record, write_record
+from visionmill._jobs.split.record import SPLIT_VERSION, Record, recall_record, write_record
 from visionmill._jobs.split.remarks import remarks
+from visionmill._jobs.split.result import SplitResult
 from visionmill._jobs.split.rules import parse_ratios, settled_rules
 from visionmill._runtime.errors import InputError, Problem, UsageError, warning, whole_number
 from visionmill._runtime.executors import make_executor
 from visionmill._runtime.storage import Storage, open_storage
-
-
-@dataclass
-class SplitResult(ConvertResult):
-    """`splits` counts the output's pictures, and `groups` the sets of them that were dealt.
-
-    `left_out` lists keys by reason: `variant` (its source is in val or test), `gap` (between the
-    blocks of a clip) and `joins-splits` (new, and related to pictures of several splits).
-    """
-
-    groups: int = 0
-    left_out: dict[str, list[str]] = field(default_factory=dict)
 
 
 def split(
@@ -67,7 +58,8 @@ def split(
     group: a regular expression; paths in which it captures the same text stay together.
     group_by_folder: the pictures of each folder stay together.
     ignore_relations: any of clips, near-duplicates, scenes and variants that are wrongly seen.
-    gap: the frames left out between the blocks of a clip that has to be cut; 12 at first.
+    gap: the frames left out between the blocks of a clip that has to be cut; at first 12, and
+        for temporal windows 0, since those that straddle a cut are left out anyway.
     keep_variants: let val and test hold augmented pictures.
     fresh: forget the earlier assignment, which any change of settings needs.
     """
@@ -84,6 +76,15 @@ def split(
         "keep_variants": None if keep_variants is None else bool(keep_variants),
     }
     options, workforce = ReadOptions(**reading), make_executor(executor, workers)
+    if is_windows(source := open_source(os.fspath(src), options)):
+        from visionmill._formats.windows.dataset import WindowsDataset
+        from visionmill._jobs.split.windows import split_windows
+
+        if to not in (None, "windows"):
+            raise UsageError("windows are split as windows; leave out --to, and convert afterwards")
+        result = split_windows(WindowsDataset(source.storage), out, given, fresh)
+        result.seconds = time.perf_counter() - started
+        return result
     if to is not None and not can_write(to := format_name(to)):
         raise UsageError(f"{to} is only read; choose another format for --to")
     reader, output = open_reader(src, options), open_storage(out)
@@ -135,12 +136,7 @@ def _earlier(output: Storage, held: str | None, format: str, fresh: bool) -> Rec
     if held not in (None, format):
         cause = f"it holds a {held} dataset; choose another folder for {format}"
         raise UsageError(cause, file=output.address(), kind="other-format")
-    try:
-        record = read_record(output)
-    except InputError:
-        if fresh:
-            return None
-        raise
+    record = recall_record(output, fresh)
     if record is None and held and not fresh:
         cause = (
             "it holds a dataset, but no record of how that was split; choose another folder, or "

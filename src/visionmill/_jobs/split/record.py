@@ -57,6 +57,16 @@ def read_record(storage: Storage) -> Record | None:
     raise InputError(cause, file=storage.address(KEY), kind="damaged-record")
 
 
+def recall_record(storage: Storage, fresh: bool) -> Record | None:
+    """A damaged record does not stop a run that would forget it anyway."""
+    try:
+        return read_record(storage)
+    except InputError:
+        if fresh:
+            return None
+        raise
+
+
 def write_record(storage: Storage, record: Record) -> None:
     content = json.dumps(msgspec.to_builtins(record), separators=(",", ":")).encode() + b"\n"
     if storage.stamp(KEY) is None or storage.read(KEY) != content:

@@ -1,0 +1,100 @@
+"""Writing an .npz file as a stream, so that no array is ever whole in memory."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, cast
+
+import numpy as np
+
+from visionmill._runtime.archive import RangeFile
+from visionmill._runtime.arrays import Array
+from visionmill._runtime.errors import OutputError, UsageError
+from visionmill._runtime.storage import LocalStorage, Storage, open_storage
+from visionmill._runtime.storage.locks import try_lock
+
+ARRAYS_VERSION = 1
+_OURS = b"visionmill-window-arrays "
+
+# By name: the array's shape, and its float16 values in order, a part at a time.
+Streams = Mapping[str, tuple[tuple[int, ...], Iterable[Array]]]
+
+
+def open_zip(storage: Storage, key: str) -> zipfile.ZipFile:
+    return zipfile.ZipFile(io.BufferedReader(RangeFile(storage, key), 1 << 16))
+
+
+def label_of(identity: str) -> bytes:
+    """The zip's comment, which NumPy does not read."""
+    return _OURS + f"{ARRAYS_VERSION} {identity}".encode()
+
+
+def label_in(storage: Storage, key: str) -> bytes | None:
+    """None if the file is absent, or was not written here."""
+    with contextlib.suppress(zipfile.BadZipFile, ValueError, NotImplementedError, OSError):
+        if storage.stamp(key) is not None:
+            with open_zip(storage, key) as archive:
+                return archive.comment if archive.comment.startswith(_OURS) else None
+    return None
+
+
+def write_arrays(file: str, streams: Streams, label: bytes) -> None:
+    """Whole or not at all."""
+    storage, pieces = open_storage(file), _pieces(streams, label)
+    if not isinstance(storage, LocalStorage):
+        storage.write_root(cast(Any, pieces))
+        return
+    folder, name = os.path.split(storage.root)
+    # Always the same name, so that the next run takes back the gigabytes that a killed one left.
+    scratch = os.path.join(folder, f".{name}.part")
+    try:
+        os.makedirs(folder, exist_ok=True)
+        with open(scratch, "ab") as opened:
+            if not try_lock(opened.fileno()):
+                cause = "another run is writing it; wait for that, or choose another output"
+                raise UsageError(cause, file=file, kind="output-in-use")
+            try:
+                opened.truncate(0)
+                opened.writelines(pieces)
+                opened.flush()
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    os.unlink(scratch)
+                raise
+        os.replace(scratch, storage.root)
+    except OSError as error:
+        raise OutputError(f"cannot write here: {error.strerror}", file=file) from error
+
+
+class _Sink(io.RawIOBase):
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, content: Any) -> int:
+        self._pieces.append(bytes(content))
+        return len(self._pieces[-1])
+
+    def take(self) -> list[bytes]:
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+
+def _pieces(streams: Streams, label: bytes) -> Iterator[bytes]:
+    sink = _Sink()
+    with zipfile.ZipFile(sink, "w") as archive:
+        archive.comment = label
+        for name, (shape, parts) in streams.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                header = {"descr": "<f2", "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(member, header)
+                for part in parts:
+                    member.write(part.astype("<f2", copy=False).tobytes())
+                    yield from sink.take()
+    yield from sink.take()
