@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from visionmill._codecs.pictures import PixelMode
-from visionmill._formats import pack, windows
+from visionmill._formats import pack, window_arrays, windows
 from visionmill._formats.base import Entry, LabelFrame, Reader, ReadOptions, Task
 from visionmill._formats.source import Source, open_source
 from visionmill._formats.splits import split_of_name
@@ -109,6 +109,10 @@ def open(
         from visionmill._formats.windows.dataset import WindowsDataset
 
         return WindowsDataset(open_source(os.fspath(source), options).storage, split)
+    except window_arrays.HoldsArrays:
+        from visionmill._formats.window_arrays.dataset import ArraysDataset
+
+        return ArraysDataset(open_source(os.fspath(source), options), split)
     if reader.format == "pack":
         from visionmill._formats.pack.dataset import PackDataset
 
@@ -148,6 +152,7 @@ def holds_pairs(reader: Reader) -> bool:
 
 def _reader_of(found: Source) -> Reader:
     options = found.options
+    window_arrays.refuse_window_arrays(found)
     if options.format is None and pack.is_pack(found):
         return pack.FORMAT.read(found)
     windows.refuse_windows(found)

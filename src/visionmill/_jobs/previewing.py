@@ -12,6 +12,8 @@ from visionmill._augment.recipe import Recipe, resolve
 from visionmill._codecs.pictures import encode_picture, file_type_of_name
 from visionmill._formats.base import TRAIN, Reading, ReadOptions
 from visionmill._formats.dataset import open_reader, require_pictures
+from visionmill._formats.window_arrays import HoldsArrays
+from visionmill._formats.windows import HoldsWindows
 from visionmill._jobs.output.making import NotedPartners
 from visionmill._model.drawing import write_text
 from visionmill._runtime.arrays import Array
@@ -48,7 +50,12 @@ def preview(
     """
     chosen_recipe = resolve(recipe, size)
     n, samples = whole_number("n", n, 0, 31), whole_number("samples", samples, 1, 64)
-    reader = open_reader(src, ReadOptions(**reading))
+    try:
+        reader = open_reader(src, ReadOptions(**reading))
+    except (HoldsWindows, HoldsArrays):
+        from visionmill._jobs.window_previews import preview_windows
+
+        return preview_windows(os.fspath(src), os.fspath(out), chosen_recipe, n, samples, seed)
     require_pictures(reader)
     file = os.fspath(out)
     if not file_type_of_name(file):

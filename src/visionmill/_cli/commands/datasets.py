@@ -50,7 +50,7 @@ def convert(
         list[str], Argument(metavar="SRC...", help="One dataset, or several to merge.")
     ],
     out: Output,
-    to: Annotated[str, Option(metavar="FORMAT", help="yolo, coco, voc, tfrecord and others.")],
+    to: Annotated[str, Option(metavar="FORMAT", help="yolo, coco, voc, tfrecord, npz and others.")],
     rename: Annotated[
         list[str] | None, Option(metavar="OLD=NEW", help="Rename or merge a class.")
     ] = None,

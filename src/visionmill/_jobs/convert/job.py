@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Unpack
 
 from visionmill._codecs.pictures import AbsentPicture
+from visionmill._formats import window_arrays
 from visionmill._formats.base import Loaded, Reader, Reading, ReadOptions, Task
 from visionmill._formats.dataset import open_reader, require_samples
 from visionmill._formats.fitting import Labelled
@@ -84,6 +85,7 @@ def convert(
     """Write a dataset, or several merged by class name, in the format `to`.
 
     Pictures are copied as they are. Run it again and it does only what has changed.
+    Temporal windows go only to `npz`, for which `out` is a file or a folder.
 
     rename: old class names to new ones; classes that get one name are merged.
     drop: classes whose objects are left out.
@@ -94,6 +96,12 @@ def convert(
     sources = [src] if isinstance(src, (str, os.PathLike)) else list(src)
     if not sources or isinstance(drop, str) or isinstance(classes, str):
         raise UsageError("give at least one source, and lists of names for drop and classes")
+    if window_arrays.is_named(to):
+        from visionmill._jobs.window_arrays import convert_to_arrays
+
+        if rename or drop or classes or gzip or shards != 1:
+            raise UsageError("--to npz has no classes, shards or gzip; leave those options out")
+        return convert_to_arrays(sources, out, stop, on_progress)
     to, options = format_name(to), ReadOptions(**reading)
     if to != "tfrecord" and (gzip or shards != 1):
         raise UsageError("shards and gzip are for --to tfrecord")
