@@ -56,6 +56,7 @@ def check(
     ignore_relations: str | Sequence[str] = (),
     workers: int | None = None,
     executor: str = "auto",
+    address: str | None = None,
     on_progress: Callable[[int, int], None] | None = None,
     **reading: Unpack[Reading],
 ) -> CheckResult:
@@ -65,7 +66,7 @@ def check(
     csv: a .csv file to write, with a row for each problem.
     group, group_by_folder, ignore_relations: what must lie in one split, as in `split`.
     """
-    own, workforce = OwnGroups(group, group_by_folder), make_executor(executor, workers)
+    own, workforce = OwnGroups(group, group_by_folder), make_executor(executor, workers, address)
     ignored = ignored_relations(ignore_relations)
     reader = open_reader(src, ReadOptions(**reading))
     require_samples(reader)

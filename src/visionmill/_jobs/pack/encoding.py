@@ -21,6 +21,7 @@ from visionmill._runtime.errors import InputError, Problem
 
 class Packed(NamedTuple):
     content: bytes
+    size: int  # of the content, which a cluster's driver does not get
     crc32c: int
     digest: int
     source_digest: int
@@ -33,7 +34,16 @@ class Packed(NamedTuple):
         arrays = any(map(record.holds_arrays, sample.views.values()))
         digest = xxhash.xxh3_64_intdigest(content)
         summary, has_links = Summary.of(sample), bool(sample.links)
-        return cls(content, crc32c(content), digest, source_digest, arrays, summary, has_links)
+        return cls(
+            content,
+            len(content),
+            crc32c(content),
+            digest,
+            source_digest,
+            arrays,
+            summary,
+            has_links,
+        )
 
 
 class Glance(NamedTuple):

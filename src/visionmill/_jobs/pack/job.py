@@ -18,6 +18,7 @@ from visionmill._formats.splits import in_usual_order
 from visionmill._jobs.pack.encoding import Encoder
 from visionmill._jobs.pack.losses import leaks
 from visionmill._jobs.pack.origin import open_origin
+from visionmill._jobs.pack.sharing_out import SharedOutUpdate
 from visionmill._jobs.pack.shelf import Shelf, refuse_foreign_files
 from visionmill._jobs.pack.updating import Update
 from visionmill._jobs.placement import check_apart
@@ -25,7 +26,7 @@ from visionmill._model.sample import Sample
 from visionmill._runtime.arrays import MAX_SIDE
 from visionmill._runtime.digest import digest
 from visionmill._runtime.errors import InputError, Problem, UsageError, whole_number
-from visionmill._runtime.executors import make_executor
+from visionmill._runtime.executors import is_cluster, make_executor
 from visionmill._runtime.storage import open_storage
 
 Samples = Sequence[Sample] | Dataset
@@ -68,6 +69,7 @@ def pack(
     strict: bool = False,
     workers: int | None = None,
     executor: str = "auto",
+    address: str | None = None,
     stop: threading.Event | None = None,
     on_progress: Callable[[int, int], None] | None = None,
     **reading: Unpack[Reading],
@@ -90,7 +92,7 @@ def pack(
     if not (isinstance(shard_mb, (int, float)) and 0 < shard_mb <= _MOST_SHARD_MEGABYTES):
         raise UsageError(f"shard_mb must be above 0 and at most 4000, not {shard_mb!r}")
     arrow()
-    workforce, output = make_executor(executor, workers), open_storage(out)
+    workforce, output = make_executor(executor, workers, address), open_storage(out)
     origin = open_origin(src, classes, ReadOptions(**reading))
     if origin.reader:
         check_apart(origin.reader, output)
@@ -104,7 +106,7 @@ def pack(
     with output.claim():
         shelf = Shelf(output, must_be_sound=append)
         catalogue = _catalogue(shelf, encoder, append)
-        update = Update(
+        update = (SharedOutUpdate if is_cluster(workforce) else Update)(
             shelf, encoder, workforce, int(shard_mb * 1e6), append, force, strict,
             stop or threading.Event(), on_progress or (lambda done, total: None),
         )  # fmt: skip

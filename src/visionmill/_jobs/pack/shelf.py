@@ -52,11 +52,36 @@ def refuse_foreign_files(output: Storage) -> None:
         raise UsageError(cause, file=output.address(), kind="foreign-file")
 
 
+def store_shard(
+    output: Storage, samples: Sequence[Packed], splits: Splits, number: int, proofs: list[int]
+) -> Stored:
+    content = b"".join([*(each.content for each in samples), tar.END])
+    name = f"shards/{splits[0]}-{number:06}-{digest(content)}.tar"
+    arrays = any(each.arrays for each in samples)
+    shard = Shard(name, len(content), crc32c(content), splits, len(samples), arrays)  # type: ignore[arg-type]
+    lengths = [len(each.content) for each in samples]
+    summaries = zip(*(each.summary for each in samples), strict=True)
+    columns = dict(zip(index.Summary._fields, map(list, summaries), strict=True)) | {
+        "split": [splits[0]] * len(samples),
+        "shard": [name] * len(samples),
+        "offset": [0, *itertools.accumulate(lengths[:-1])],
+        "length": lengths,
+        "crc32c": [each.crc32c for each in samples],
+        "digest": [each.digest for each in samples],
+        "source_digest": [each.source_digest for each in samples],
+    }
+    rows = index.arrow().table(columns, schema=index.schema())
+    note = msgspec.msgpack.encode(_Note(shard, index.to_parquet(rows), proofs))
+    output.put(f"{_NOTES}/{name.rpartition('/')[2]}.note", digest(note).encode() + note)
+    output.put(name, content)
+    return Stored(shard, rows)
+
+
 class Shelf:
     """proofs: digests that each say "this source, so stamped and so read, gave this record"."""
 
     def __init__(self, output: Storage, *, must_be_sound: bool) -> None:
-        self._output, self.address = output, output.address()
+        self.output, self.address = output, output.address()
         self.problems: list[Problem] = []
         self.pack: PackReader | None = None
         self.listed: list[Stored] = []  # by the manifest
@@ -77,48 +102,24 @@ class Shelf:
         self.noted = list(filter(None, map(self._read_note, sorted(output.names(_NOTES)))))
 
     def has_file(self, shard: Shard) -> bool:
-        return shard.name in self._present and self._output.size(shard.name) == shard.size
+        return shard.name in self._present and self.output.size(shard.name) == shard.size
 
     def unlisted_keys(self) -> Iterator[tuple[str, str]]:
         """Key and split of the samples in shards that have lost their manifest or index."""
         for name in sorted(self._present - {stored.shard.name for stored in self.noted}):
             if found := re.fullmatch(f"shards/{SHARD_NAME}", name):
-                for key in record.keys_in(self._output.read(name)):
+                for key in record.keys_in(self.output.read(name)):
                     yield index.index_key(key), found[1]
-
-    def add(
-        self, samples: Sequence[Packed], splits: Splits, number: int, proofs: list[int]
-    ) -> Stored:
-        content = b"".join([*(each.content for each in samples), tar.END])
-        name = f"shards/{splits[0]}-{number:06}-{digest(content)}.tar"
-        arrays = any(each.arrays for each in samples)
-        shard = Shard(name, len(content), crc32c(content), splits, len(samples), arrays)  # type: ignore[arg-type]
-        lengths = [len(each.content) for each in samples]
-        summaries = zip(*(each.summary for each in samples), strict=True)
-        columns = dict(zip(index.Summary._fields, map(list, summaries), strict=True)) | {
-            "split": [splits[0]] * len(samples),
-            "shard": [name] * len(samples),
-            "offset": [0, *itertools.accumulate(lengths[:-1])],
-            "length": lengths,
-            "crc32c": [each.crc32c for each in samples],
-            "digest": [each.digest for each in samples],
-            "source_digest": [each.source_digest for each in samples],
-        }
-        rows = index.arrow().table(columns, schema=index.schema())
-        note = msgspec.msgpack.encode(_Note(shard, index.to_parquet(rows), proofs))
-        self._output.put(f"{_NOTES}/{name.rpartition('/')[2]}.note", digest(note).encode() + note)
-        self._output.put(name, content)
-        return Stored(shard, rows)
 
     def put_index(self, table: index.Table) -> File:
         content = index.to_parquet(table)
         file = File(f"index-{digest(content)}.parquet", len(content), crc32c(content))
         if not self.pack or self.pack.manifest.index != file:
-            self._output.put(file.name, content)
+            self.output.put(file.name, content)
         return file
 
     def publish(self, manifest: Manifest, proofs: set[int]) -> None:
-        output, content = self._output, manifest.encode()
+        output, content = self.output, manifest.encode()
         if (known := np.array(sorted(proofs), "<u8").tobytes()) != self._on_record:
             output.put(_PROOFS, known)
         wanted = {manifest.index.name, *(shard.name for shard in manifest.shards)}
@@ -135,11 +136,11 @@ class Shelf:
 
     def _flush(self, keys: set[str]) -> None:
         """So that a power cut cannot take the new files once the old ones are deleted."""
-        if self._present and isinstance(self._output, LocalStorage):
-            self._output.flush(keys)
+        if self._present and isinstance(self.output, LocalStorage):
+            self.output.flush(keys)
 
     def _read_pack(self) -> None:
-        pack = PackReader(self._output, ReadOptions(), use_cache=False)
+        pack = PackReader(self.output, ReadOptions(), use_cache=False)
         table, at = pack.table().take(np.lexsort((pack.places.offset, pack.places.shard))), 0
         for shard in pack.manifest.shards:
             self.listed.append(Stored(shard, table.slice(at, shard.samples)))
@@ -149,7 +150,7 @@ class Shelf:
     def _read_note(self, name: str) -> Stored | None:
         """A note that cannot be read only costs its shard's work."""
         with contextlib.suppress(InputError, msgspec.DecodeError):
-            content = self._output.read(f"{_NOTES}/{name}")
+            content = self.output.read(f"{_NOTES}/{name}")
             if content[:16] == digest(content[16:]).encode():
                 note = msgspec.msgpack.decode(content[16:], type=_Note)
                 self.proofs.update(note.proofs)

@@ -16,10 +16,11 @@ import xxhash
 
 from visionmill._formats.pack import record
 from visionmill._formats.pack.index import Table
+from visionmill._formats.pack.reader import PackReader
 from visionmill._jobs.pack import losses
 from visionmill._jobs.pack.encoding import Encoder, Glance, Packed
 from visionmill._jobs.pack.origin import Splits
-from visionmill._jobs.pack.shelf import Shelf, Stored
+from visionmill._jobs.pack.shelf import Shelf, Stored, store_shard
 from visionmill._runtime.errors import InputError, Problem
 from visionmill._runtime.executors import Executor, InChunks
 from visionmill._runtime.storage import UNSETTLED
@@ -27,6 +28,33 @@ from visionmill._version import __version__
 
 _BYTES_A_TASK = 2 << 20
 _MOST_A_TASK = 256
+_Cut = tuple[list[Packed], Splits, int, list[int]]  # a shard's samples, splits, number and proofs
+
+
+@dataclass(frozen=True)
+class Records:
+    """Each key's record, from the source or carried over from the pack: what a worker needs."""
+
+    encoder: Encoder
+    places: dict[str, int]
+    carried: dict[str, tuple[int, int]]
+    pack: PackReader | None
+    force: bool
+
+    def __call__(self, key: str) -> tuple[Packed | None, list[Problem]]:
+        if key in self.places:
+            return self.encoder(self.places[key])
+        assert self.pack
+        row, source_digest = self.carried[key]
+        try:
+            content = bytes(self.pack.record(row))
+        except InputError as error:
+            cause = f"{key!r} is damaged or missing here, and is not in the source"
+            if self.force:
+                return None, [InputError(cause, file=error.file, kind=error.kind).problem]
+            cause += "; restore the file, or let the sample go with --force"
+            raise InputError(cause, file=error.file, kind=error.kind) from error
+        return Packed.of(content, record.decode(content, key), source_digest), []
 
 
 @dataclass
@@ -65,6 +93,7 @@ class Update:
         self._carried: dict[str, tuple[int, int]] = {}
         self._losses: dict[str, tuple[str, str]] = {}
         self._known: set[tuple[str, int, Splits]] = set()
+        self._numbers: dict[str, int] = {}  # of each split's last shard
 
     def run(self) -> bool:
         """Whether it got to the end."""
@@ -162,31 +191,26 @@ class Update:
         at = self._places.get(key)
         return self._current[key][1] if at is None else self._origin.splits[at]
 
-    def _make(self, key: str) -> tuple[Packed | None, list[Problem]]:
-        if key in self._places:
-            return self.encoder(self._places[key])
-        assert self.shelf.pack
-        row, source_digest = self._carried[key]
-        try:
-            content = bytes(self.shelf.pack.record(row))
-        except InputError as error:
-            cause = f"{key!r} is damaged or missing here, and is not in the source"
-            if self.force:
-                return None, [InputError(cause, file=error.file, kind=error.kind).problem]
-            cause += "; restore the file, or let the sample go with --force"
-            raise InputError(cause, file=error.file, kind=error.kind) from error
-        return Packed.of(content, record.decode(content, key), source_digest), []
+    def _records(self) -> Records:
+        pack = self.shelf.pack if self._carried else None
+        return Records(self.encoder, self._places, self._carried, pack, self.force)
 
     def _made(self, keys: list[str]) -> Generator[tuple[Packed | None, list[Problem]], None, None]:
         """The first few show how many make a task, so that what is in flight stays small."""
-        largest = 1
-        for made in map(self._make, keys[:4]):
+        largest, records = 1, self._records()
+        for made in map(records, keys[:4]):
             largest = max(largest, len(made[0].content) if made[0] else _BYTES_A_TASK)
             yield made
         count = max(1, min(_MOST_A_TASK, _BYTES_A_TASK // largest))
-        yield from InChunks(self.executor, count).map(self._make, keys[4:])
+        yield from InChunks(self.executor, count).map(records, keys[4:])
 
     def _write(self, keys: list[str]) -> None:
+        with contextlib.closing(self._cut(keys)) as shards:
+            for shard in shards:
+                self.shards.append(store_shard(self.shelf.output, *shard))
+                self.written += 1
+
+    def _cut(self, keys: list[str]) -> Generator[_Cut, None, None]:
         self.on_progress(0, len(keys))
         with contextlib.closing(self._made(keys)) as made:
             results = enumerate(zip(keys, made, strict=True), 1)
@@ -196,17 +220,17 @@ class Update:
                 for done, (key, (packed, problems)) in group:
                     self._count(key, packed, problems, splits)
                     if packed:
-                        if waiting and size + len(packed.content) > self.shard_bytes:
-                            self._seal(waiting, splits)
+                        if waiting and size + packed.size > self.shard_bytes:
+                            yield self._sealed(waiting, splits)
                             waiting, size = [], 0
                         waiting.append(packed)
-                        size += len(packed.content)
+                        size += packed.size
                     self.on_progress(done, len(keys))
                     if self.stop.is_set():
                         self.processed -= sum(self._is_new(each, splits) for each in waiting)
                         return
                 if waiting:
-                    self._seal(waiting, splits)
+                    yield self._sealed(waiting, splits)
 
     def _count(
         self, key: str, packed: Packed | None, problems: list[Problem], splits: Splits
@@ -225,15 +249,16 @@ class Update:
         key = packed.summary.key
         return key in self._places and (key, packed.digest, splits) not in self._known
 
-    def _seal(self, samples: list[Packed], splits: Splits) -> None:
-        names = (stored.shard.name for stored in self.shards if stored.shard.splits[0] == splits[0])
-        number = 1 + max((int(name.split("-")[1]) for name in names), default=-1)
+    def _sealed(self, samples: list[Packed], splits: Splits) -> _Cut:
+        if (split := splits[0]) not in self._numbers:
+            names = (stored.shard.name for stored in self.shards if stored.shard.splits[0] == split)
+            self._numbers[split] = max((int(name.split("-")[1]) for name in names), default=-1)
+        self._numbers[split] += 1
         places = ((self._places.get(each.summary.key), each.digest) for each in samples)
         found = (self._proof(at, digest) for at, digest in places if at is not None)
         proofs = [proof for proof in found if proof is not None]
-        self.shards.append(self.shelf.add(samples, splits, number, proofs))
         self.proofs.update(proofs)
-        self.written += 1
+        return samples, splits, self._numbers[split], proofs
 
 
 def _rows(table: Table) -> Iterator[tuple[str, int]]:
