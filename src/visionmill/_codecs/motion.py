@@ -114,7 +114,7 @@ def _deep_png(kind: Kind, content: bytes, file: str) -> Array:
     stored = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
     if stored is None:
         raise broken("the PNG is damaged; copy it again", file)
-    return stored
+    return np.asarray(stored)
 
 
 def _to_png(

@@ -11,10 +11,12 @@ from visionmill._runtime.arrays import Array
 
 _LONGEST_HEADER = 1 << 16
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+_OLD_NAMES = ("char", "uchar", "short", "ushort", "int", "uint", "float", "double")
+_NAMES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "float32", "float64")
 _TYPES = {
-    **dict(char="i1", uchar="u1", short="i2", ushort="u2", int="i4", uint="u4"),
-    **dict(int8="i1", uint8="u1", int16="i2", uint16="u2", int32="i4", uint32="u4"),
-    **dict(float="f4", double="f8", float32="f4", float64="f8"),
+    spelling: np.dtype(name).str[1:]
+    for old, name in zip(_OLD_NAMES, _NAMES, strict=True)
+    for spelling in (old, name)
 }
 _PLACE, _COLOUR = ("x", "y", "z"), ("red", "green", "blue")
 

@@ -11,7 +11,8 @@ from typing import Unpack
 import numpy as np
 
 from visionmill._formats.base import Reader, Reading, ReadOptions
-from visionmill._formats.dataset import open_reader, require_samples
+from visionmill._formats.dataset import holds_pairs, open_reader, require_samples
+from visionmill._jobs.pairs.scoring import PairScores, score_pairs
 from visionmill._jobs.predict.pictures import entries_of_split
 from visionmill._learn.comparing.datasets import join_datasets
 from visionmill._learn.comparing.maps import join_on_a_map
@@ -74,8 +75,10 @@ def evaluate(
     class_property: str | None = None,
     layer: str | None = None,
     **reading: Unpack[Reading],
-) -> EvaluateResult:
+) -> EvaluateResult | PairScores:
     """Score predicted boxes against true ones: two datasets, or two map files of one scene.
+
+    For a dataset of pairs, `predictions` is a folder of flow or disparity files.
 
     score: the least that counts for precision, recall and F1; mAP takes all.
     max_detections: per class and picture; 0 for all. It is 100, but all for a single picture.
@@ -89,8 +92,12 @@ def evaluate(
     if _is_map(truth):
         ours = read_vectors(truth, crs=labels_crs, class_property=class_property, layer=layer)
     else:
-        ours = open_reader(truth, options)
+        ours = open_reader(truth, options, takes_pairs=True)
         require_samples(ours)
+        if holds_pairs(ours):
+            if scene or labels_crs or class_property or layer or max_detections is not None:
+                raise UsageError("of the options, only split and format go with pairs")
+            return score_pairs(ours, predictions, split)
     theirs = _open_predictions(predictions)
     problems += [*ours.problems, *(p for p in theirs.problems if p.severity == "error")]
     if isinstance(ours, Vectors) or isinstance(theirs, Vectors):

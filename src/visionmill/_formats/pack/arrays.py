@@ -47,7 +47,7 @@ def link_of(members: dict[str, memoryview], plain: dict[str, Any]) -> Link:
     if values.ndim < len(shape):
         known, values = values, np.zeros(shape, np.float32)
         values.reshape(-1, *shape[2:])[np.flatnonzero(valid)] = known
-    if (values.shape, values.dtype) != (shape, np.float32):
+    if values.shape != shape or values.dtype != np.float32:
         raise ValueError("a link's values do not fit its size")
     fields = {name: plain[name] for name in _LINK_FIELDS}
     return Link._unchecked(values=values, valid=valid, **fields)

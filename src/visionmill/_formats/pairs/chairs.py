@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from visionmill._codecs.text import MAX_YAML_BYTES, decode_text
 from visionmill._formats.base import TRAIN
@@ -19,8 +19,7 @@ _SPLITS = {"1": TRAIN, "2": "val"}
 def pairs(folders: Folders) -> Iterator[Pair]:
     keys = (key for end in ("ppm", "flo") for key in folders.source.by_extension.get(end, ()))
     stems = {found[1] for found in map(_MEMBER.fullmatch, keys) if found}
-    # In the order of their flow files, which is the list's.
-    ordered = sorted(stems, key=lambda stem: f"{stem}_flow.flo")
+    ordered = _in_order(stems)
     splits = _listed_splits(folders.source, ordered) if stems else {}
     for stem in ordered:
         folder, flow = stem.rpartition("/")[0], tagged(stem, "_flow.flo")
@@ -37,9 +36,14 @@ def split_list_of(source: Source) -> str | None:
     return next(iter(source.named(re.escape(SPLIT_LIST), "txt")), None)
 
 
-def encode_split_list(flows: Iterable[tuple[str, str]]) -> bytes:
-    """From each flow file's key and split."""
-    return "".join("1\n" if split == TRAIN else "2\n" for _, split in sorted(flows)).encode()
+def encode_split_list(splits: Mapping[str, str]) -> bytes:
+    """From each pair's split, by its stem."""
+    return b"".join(b"1\n" if splits[stem] == TRAIN else b"2\n" for stem in _in_order(splits))
+
+
+def _in_order(stems: Iterable[str]) -> list[str]:
+    """The list's order is that of the flow files' names."""
+    return sorted(stems, key=lambda stem: f"{stem}_flow.flo")
 
 
 def _listed_splits(source: Source, stems: list[str]) -> dict[str, str]:

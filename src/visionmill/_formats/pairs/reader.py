@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,12 +14,13 @@ from visionmill._formats.base import Catalogue, Entry, Loaded
 from visionmill._formats.pairs import chairs
 from visionmill._formats.pairs.calibration import Calibration
 from visionmill._formats.pairs.layouts import LAYOUTS
-from visionmill._formats.pairs.pair import VISIBLE_ONLY, Folders, Pair
+from visionmill._formats.pairs.pair import VISIBLE_ONLY, Folders, Pair, path
 from visionmill._formats.source import Source
 from visionmill._model.links import Camera, Link
 from visionmill._model.sample import Sample, View
 from visionmill._runtime.arrays import Size
 from visionmill._runtime.errors import InputError, Problem, UsageError, warning
+from visionmill._runtime.lazy import lazy
 from visionmill._runtime.storage import read_whole
 
 Contents = Mapping[str, bytes]  # by key
@@ -40,7 +42,7 @@ class PairReader:
         self.settings: Any = (layout, source.options)
         self.problems: list[Problem] = list(source.problems)
         self.split_list = chairs.split_list_of(source) if layout == "flying-chairs" else None
-        folders = Folders(source)
+        self._tree, folders = source.tree, Folders(source)
         pairs = sorted(self._whole(folders, [*LAYOUTS[layout](folders)]), key=lambda p: p.key)
         if not (pairs or self.problems or source.options.still_arriving):
             cause = f"there are no pairs in {layout}'s layout here; give the dataset's top folder"
@@ -53,6 +55,32 @@ class PairReader:
         if layout == "flying-chairs" and not self.split_list:
             cause = f"there is no {chairs.SPLIT_LIST} in it, so no pair is kept for validation"
             self.problems.append(warning("no-split-list", self.storage.address(), cause))
+
+    @lazy
+    def shots(self) -> dict[str, list[Pair]]:
+        """The renderings that share a truth, as Sintel's passes do, by the first one's key."""
+        shots: dict[str, list[Pair]] = {}
+        for pair in self.pairs.values():
+            shots.setdefault(pair.shot, []).append(pair)
+        return {pairs[0].key: pairs for pairs in shots.values()}
+
+    def by_shot(self) -> PairReader:
+        """With an entry for each shot, which names all its files."""
+        reader = copy.copy(self)
+        reader.entries = []
+        for first, *others in self.shots.values():
+            entry = entry_of(first, with_visible_only=True)
+            more = tuple(file.key for pair in others for file in pair.pictures.values())
+            reader.entries.append(entry._replace(files=entry.files + more))
+        return reader
+
+    @property
+    def spare_files(self) -> list[str]:
+        """Those of the source that are no pair's, such as masks of occlusions."""
+        pairs = self.pairs.values()
+        used = {file.key for pair in pairs for file in (*pair.pictures.values(), *pair.labels)}
+        keys = (path(folder, name) for folder, names in self._tree.items() for name in names)
+        return [key for key in keys if key not in used and key != self.split_list]
 
     def class_names(self) -> list[str]:
         return []

@@ -6,18 +6,19 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Unpack, cast
 
-from visionmill._formats.base import Reading, ReadOptions
-from visionmill._formats.dataset import open_reader, require_samples
+from visionmill._formats.base import Reader, Reading, ReadOptions
+from visionmill._formats.dataset import holds_pairs, open_reader, require_samples
 from visionmill._formats.splits import in_usual_order
 from visionmill._jobs.check import files
 from visionmill._jobs.check.labels import LabelExaminer
 from visionmill._jobs.check.page import page
+from visionmill._jobs.check.pairs import UNTOLD_RELATIONS, FirstViews, LinkExaminer
 from visionmill._jobs.check.sharing import Sharing
 from visionmill._jobs.check.thumbnails import Case
 from visionmill._jobs.grouping.groups import OwnGroups, ignored_relations, relate
-from visionmill._jobs.grouping.looking import look_at_all
+from visionmill._jobs.grouping.looking import Examiner, look_at_all
 from visionmill._runtime.errors import Problem
 from visionmill._runtime.executors import make_executor
 from visionmill._runtime.storage import write_file
@@ -68,18 +69,23 @@ def check(
     """
     own, workforce = OwnGroups(group, group_by_folder), make_executor(executor, workers, address)
     ignored = ignored_relations(ignore_relations)
-    reader = open_reader(src, ReadOptions(**reading))
+    reader = open_reader(src, ReadOptions(**reading), takes_pairs=True)
     require_samples(reader)
     files.check_places(reader, report, csv)
     entries, names = reader.entries, reader.class_names()
     named = own.find([entry.key for entry in entries])
-    examiner = LabelExaminer(reader, names, "label_frame" in reading)
+    examiner: Examiner = LabelExaminer(reader, names, "label_frame" in reading)
+    if are_pairs := holds_pairs(reader):
+        examiner, ignored = LinkExaminer(reader), (*ignored, *UNTOLD_RELATIONS)
+        reader = cast(Reader, FirstViews(reader))
     looks = look_at_all(reader, workforce, examiner, on_progress)
     cases = [Case(problem) for problem in reader.problems]
     cases += [Case(f.problem, [at], f.rows) for at, look in enumerate(looks) for f in look.findings]
     related: dict[int, Related] = {}
     groups = relate(reader, looks, named, ignored, workforce).groups
     for problem, found in Sharing(reader, looks).problems(groups):
+        if are_pairs and problem.kind != "leak":  # a frame starts several pairs, in each pass
+            continue
         cases.append(Case(problem, found.members))
         pictures: dict[str, list[str]] = {}
         for at in found.members:

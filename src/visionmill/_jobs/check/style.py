@@ -54,6 +54,9 @@ footer { margin-top: 30px; }
 
 # A title, and what the problem does to training.
 KINDS = {
+    "wrong-link": ("Wrong flow or disparity", "Changed as said, it fits the pictures far better."),
+    "poor-link": ("Flow or disparity that fits poorly", "It may be another pair's."),
+    "empty-link": ("Empty flow or disparity", "No pixel of it is valid."),
     "leak": ("Leaks between splits", "A model is scored on what it has as good as seen."),
     "broken-picture": ("Broken pictures", "These cannot be decoded to their end."),
     "broken-label": ("Broken labels", "These samples are skipped until their labels are mended."),

@@ -17,6 +17,7 @@ from visionmill._formats.pack.files import crc32c
 from visionmill._formats.pack.index import Summary, Table
 from visionmill._formats.pack.reader import PackReader
 from visionmill._formats.source import open_source
+from visionmill._formats.windows import is_windows
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.errors import InputError, Problem, UsageError, warning
 from visionmill._runtime.executors import make_executor
@@ -46,7 +47,12 @@ def verify(
     Each damaged or missing file is an error in `problems`. Downloaded copies are not used.
     """
     executor = make_executor("auto", workers)
-    storage = open_source(os.fspath(pack), ReadOptions()).storage
+    source = open_source(os.fspath(pack), ReadOptions())
+    storage = source.storage
+    if is_windows(source):
+        from visionmill._jobs.windows.inspecting import verify_windows
+
+        return verify_windows(storage, workers, on_progress)
     if not any(n in (MANIFEST, "shards") or INDEX_NAME.fullmatch(n) for n in storage.names("")):
         cause = f"this is not a pack: it has no {MANIFEST}; `check` is for other datasets"
         raise UsageError(cause, file=storage.address(), kind="not-a-pack")

@@ -1,0 +1,1 @@
+"""What `augment`, `preview` and `evaluate` do differently for flow and stereo pairs."""

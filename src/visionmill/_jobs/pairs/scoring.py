@@ -1,0 +1,188 @@
+"""`evaluate` for flow, disparity and scene flow."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from visionmill._codecs.motion import MAX_MAP_BYTES, decode_map
+from visionmill._formats.base import Reader
+from visionmill._formats.pairs.pair import VISIBLE_ONLY, Pair
+from visionmill._formats.pairs.reader import PairReader, entry_of
+from visionmill._geometry.clouds import scene_flow
+from visionmill._jobs.pairs.predictions import Predictions
+from visionmill._jobs.predict.pictures import entries_of_split
+from visionmill._learn.motion_errors import are_outliers, distances
+from visionmill._model.links import Link
+from visionmill._model.sample import Sample
+from visionmill._runtime.arrays import Array
+from visionmill._runtime.errors import InputError, Problem, UsageError, warning
+from visionmill._runtime.executors import make_executor
+from visionmill._runtime.storage import read_whole
+
+_SCENE_FLOW = "scene_flow"
+_ITS_LINKS = ("flow", "disparity", "disparity_next")
+
+
+@dataclass
+class LinkScore:
+    """Over all pixels with truth. One without a prediction is an outlier, and not in `epe`."""
+
+    epe: float | None
+    outliers: float | None
+    pixels: int
+    predicted: int
+
+
+@dataclass
+class PairScores:
+    """`epe` and `outliers` are flow's, or else disparity's. None stands for what was not scored.
+
+    `links` has each link's figures, and `scene_flow`; `per_sample` has them for each pair's key.
+    """
+
+    epe: float | None
+    outliers: float | None
+    d1: float | None
+    epe_3d: float | None
+    samples: int
+    links: dict[str, LinkScore]
+    per_sample: dict[str, dict[str, LinkScore]]
+    problems: list[Problem]
+    map: None = None
+    map50: None = None
+
+
+class _Tally(NamedTuple):
+    error: float  # summed over `measured` pixels
+    measured: int
+    outliers: int
+    pixels: int
+    predicted: int
+
+    @property
+    def score(self) -> LinkScore:
+        epe = self.error / self.measured if self.measured else None
+        rate = self.outliers / self.pixels if self.pixels else None
+        return LinkScore(epe, rate, self.pixels, self.predicted)
+
+
+def score_pairs(truth: Reader, path: str | os.PathLike[str], split: str | None) -> PairScores:
+    address = truth.storage.address()
+    if not isinstance(truth, PairReader):
+        raise UsageError(
+            "predictions are found by the truth's file names; give the pack's source", file=address
+        )
+    pairs = [truth.pairs[entry.key] for entry in entries_of_split(truth, split)]
+    if not (pairs := [pair for pair in pairs if pair.truths]):
+        raise InputError(
+            "it has no flow or disparity to score against", file=address, kind="no-labels"
+        )
+    predictions = Predictions(path, truth, pairs)
+    if not predictions.found:
+        example = next(iter(pairs[0].truths.values())).key
+        cause = f"no file here is named as a pair's truth is, such as '{example}'"
+        raise InputError(cause, file=os.fspath(path), kind="no-predictions")
+    links = sorted({link for _, link in predictions.found})
+    work = functools.partial(_tallies_or_fault, truth, predictions, links)
+    problems, tallies = list(truth.problems), {}
+    for pair, found in zip(pairs, make_executor("auto", None).map(work, pairs), strict=True):
+        if isinstance(found, Problem):
+            problems.append(found)
+        else:
+            tallies[pair.key] = found
+    if not tallies:
+        raise InputError.of(problems[-len(pairs)])
+    return _scores(tallies, problems, os.fspath(path))
+
+
+def _scores(
+    tallies: dict[str, dict[str, _Tally]], problems: list[Problem], file: str
+) -> PairScores:
+    names = Counter(name for own in tallies.values() for name in own)
+    links = {}
+    for name in names:
+        columns = zip(*(own[name] for own in tallies.values() if name in own), strict=True)
+        score = links[name] = _Tally._make(map(sum, columns)).score
+        if name in _ITS_LINKS and score.predicted < score.pixels:
+            cause = (
+                f"{score.pixels - score.predicted:,} of {score.pixels:,} pixels with true {name} "
+                "have no valid prediction; they count as outliers, and not in the end-point error"
+            )
+            problems.append(warning("sparse-prediction", file, cause))
+    nothing = LinkScore(None, None, 0, 0)
+    main = links.get("flow") or links.get("disparity", nothing)
+    return PairScores(
+        epe=main.epe,
+        outliers=main.outliers,
+        d1=links.get("disparity", nothing).outliers,
+        epe_3d=links.get(_SCENE_FLOW, nothing).epe,
+        samples=len(tallies),
+        links=links,
+        per_sample={key: {n: t.score for n, t in own.items()} for key, own in tallies.items()},
+        problems=problems,
+    )
+
+
+def _tallies_or_fault(
+    truth: PairReader, predictions: Predictions, links: list[str], pair: Pair
+) -> dict[str, _Tally] | Problem:
+    try:
+        if doubt := predictions.doubts.get(pair.key):
+            raise doubt
+        entry = entry_of(pair, with_visible_only=True)
+        sample = truth.sample(pair, dict(zip(entry.files, truth.read(entry), strict=True)))
+        own = (name for name in links if name in sample.links)
+        return _tallies(sample, {name: _predicted(predictions, sample, name) for name in own})
+    except InputError as error:
+        return error.problem
+
+
+def _predicted(predictions: Predictions, sample: Sample, name: str) -> Link:
+    storage, true = predictions.storage, sample.links[name]
+    if (key := predictions.found.get((sample.key, name))) is None:
+        cause = f"there is no {name} for '{sample.key}', so that pair is in no figure"
+        raise InputError(cause, file=storage.address(), kind="missing-prediction")
+    file = storage.address(key)
+    values, valid = decode_map(true.kind, read_whole(storage, key, MAX_MAP_BYTES), file)
+    if valid.shape != true.valid.shape:
+        cause = "it is {} x {}, but its truth is {} x {}".format(*valid.shape[::-1], *true.size)
+        raise InputError(cause, file=file, kind="size-mismatch")
+    return true._with(values=values, valid=valid)
+
+
+def _tallies(sample: Sample, predicted: dict[str, Link]) -> dict[str, _Tally]:
+    tallies, wrong = {}, {}
+    for name, true in sample.links.items():
+        if link := predicted.get(name.removesuffix(VISIBLE_ONLY)):
+            both = true.valid & link.valid
+            errors, lengths = distances(link.values, true.values, both)
+            wrong[name] = true.valid.copy()
+            wrong[name][both] = are_outliers(errors, lengths)
+            tallies[name] = _tally(errors, wrong[name], true.valid, both)
+    if all(name in predicted for name in _ITS_LINKS):
+        # As in KITTI's table, a pixel is wrong if any of the three is.
+        known = np.logical_and.reduce([sample.links[name].valid for name in _ITS_LINKS])
+        both = np.logical_and.reduce([known, *(predicted[name].valid for name in _ITS_LINKS)])
+        is_wrong = known & np.logical_or.reduce([wrong[name] for name in _ITS_LINKS])
+        tallies[_SCENE_FLOW] = _tally(_errors_in_space(sample, predicted), is_wrong, known, both)
+    return tallies
+
+
+def _tally(errors: Array, wrong: Array, known: Array, predicted: Array) -> _Tally:
+    counts = (int(np.count_nonzero(each)) for each in (wrong, known, predicted))
+    return _Tally(float(errors.sum()), len(errors), *counts)
+
+
+def _errors_in_space(sample: Sample, predicted: dict[str, Link]) -> Array:
+    """Empty without a calibration."""
+    if sample.views["left"].camera is None:
+        return np.empty(0)
+    true, known = scene_flow(replace(sample, links={n: sample.links[n] for n in _ITS_LINKS}))
+    ours, valid = scene_flow(replace(sample, links=predicted))
+    return distances(ours, true, known & valid)[0]
