@@ -15,6 +15,7 @@ from visionmill._formats.dataset import open_reader, require_pictures
 from visionmill._formats.window_arrays import HoldsArrays
 from visionmill._formats.windows import HoldsWindows
 from visionmill._jobs.output.making import NotedPartners
+from visionmill._jobs.pairs.recipes import default_for
 from visionmill._model.drawing import write_text
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.errors import InputError, Problem, RecipeError, UsageError, whole_number
@@ -51,7 +52,7 @@ def preview(
     chosen_recipe = resolve(recipe, size)
     n, samples = whole_number("n", n, 0, 31), whole_number("samples", samples, 1, 64)
     try:
-        reader = open_reader(src, ReadOptions(**reading))
+        reader = open_reader(src, ReadOptions(**reading), takes_pairs=True)
     except (HoldsWindows, HoldsArrays):
         from visionmill._jobs.window_previews import preview_windows
 
@@ -73,8 +74,10 @@ def preview(
         try:
             sample, _, warnings, _ = reader.parse(entry, reader.read(entry))
             partners = NotedPartners(reader, entries)
+            gives_way = recipe == "default" and len(sample.views) > 1
+            fitting = default_for(sample, size) if gives_way else chosen_recipe
             variants = [
-                chosen_recipe(sample, seed=seed, variant=number, partners=partners)
+                fitting(sample, seed=seed, variant=number, partners=partners)
                 for number in range(1, n + 1)
             ]
             names = reader.catalogue.names

@@ -14,6 +14,7 @@ from visionmill._model.boxes import to_corners
 from visionmill._model.developing import for_display
 from visionmill._model.drawing import draw_labels, to_png
 from visionmill._model.instances import NO_INSTANCES, Instances, column
+from visionmill._model.link_drawing import draw_link
 from visionmill._model.links import Camera, Link, check_links
 from visionmill._model.sensor import Sensor
 from visionmill._model.shapes import Mask, Polygon
@@ -237,7 +238,10 @@ class Sample:
         return next(iter(self.views.values()))
 
     def draw(self, classes: Sequence[str] = (), *, longest_side: int | None = None) -> Array:
-        """An RGB uint8 picture of the views, side by side, with labels drawn and RAW developed."""
+        """An RGB uint8 picture of the views, side by side, with labels drawn and RAW developed.
+
+        With flow or disparity, they stand one above the other, and the links follow in colour.
+        """
         pictures = [
             draw_labels(
                 for_display(view.image, view.sensor),
@@ -249,6 +253,12 @@ class Sample:
             )
             for view in self.views.values()
         ]
+        if self.links:
+            pictures += [draw_link(name, link, longest_side) for name, link in self.links.items()]
+            width = max(picture.shape[1] for picture in pictures)
+            return np.vstack(
+                [np.pad(p, ((0, 0), (0, width - p.shape[1]), (0, 0))) for p in pictures]
+            )
         height = max(len(picture) for picture in pictures)
         return np.hstack([np.pad(p, ((0, height - len(p)), (0, 0), (0, 0))) for p in pictures])
 

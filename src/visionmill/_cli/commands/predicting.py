@@ -99,12 +99,14 @@ def evaluate(
     debug: Debug = False,
     **reading: Any,
 ) -> int:
-    """Score predictions: COCO's mAP, and precision, recall and F1 per class."""
+    """Score predictions: COCO's mAP, precision, recall and F1; for pairs, EPE and outliers."""
     process.prepare()
     result = vm.evaluate(
         truth, predictions, split=split, score=score, max_detections=max_detections, scene=scene,
         labels_crs=labels_crs, class_property=class_property, layer=layer, **reading,
     )  # fmt: skip
+    if result.map is None:
+        return report.finish(result, _table_of_links(result.links), json, is_answer=True)
     rows = [
         (each.name, each.instances, each.ap, each.ap50, each.precision, each.recall, each.f1)
         for each in result.per_class
@@ -118,6 +120,15 @@ def evaluate(
         cells = [f"{count:,}", *("-" if share is None else f"{share:.3f}" for share in shares)]
         lines.append(name.ljust(width) + "".join(cell.rjust(10) for cell in cells))
     return report.finish(result, "\n".join(lines), json, is_answer=True)
+
+
+def _table_of_links(links: dict[str, Any]) -> str:
+    lines = [f"{'':<20}{'pixels':>14}{'EPE':>10}{'outliers':>10}"]
+    for name, score in links.items():
+        epe = "-" if score.epe is None else f"{score.epe:.3f}"
+        outliers = "-" if score.outliers is None else f"{score.outliers:.2%}"
+        lines.append(f"{name:<20}{score.pixels:>14,}{epe:>10}{outliers:>10}")
+    return "\n".join(lines)
 
 
 COMMANDS = (predict, evaluate)

@@ -12,12 +12,15 @@ from visionmill._augment.op import PixelOp
 from visionmill._augment.ops.mixing import NEEDS_SHAPES, CopyPaste
 from visionmill._augment.recipe import Recipe, resolve
 from visionmill._formats.base import Reader, Reading, ReadOptions
-from visionmill._formats.dataset import open_reader, require_pictures
+from visionmill._formats.dataset import holds_pairs, open_reader, require_pictures
+from visionmill._formats.pairs.reader import PairReader
 from visionmill._formats.registry import format_name
 from visionmill._jobs.augment.remarks import remarks
 from visionmill._jobs.augment.variants import Settings
 from visionmill._jobs.augment.watch import Watcher
 from visionmill._jobs.output.run import Run, RunResult
+from visionmill._jobs.pairs.making import PairRun
+from visionmill._jobs.pairs.variants import PairProduction
 from visionmill._jobs.placement import check_apart
 from visionmill._runtime.errors import RecipeError, UsageError, suggest, whole_number
 from visionmill._runtime.executors import make_executor
@@ -79,20 +82,26 @@ def augment(
     workforce, output = make_executor(executor, workers, address), open_storage(out)
 
     def open_source() -> Reader:
-        reader = open_reader(src, settings.options)
+        reader = open_reader(src, settings.options, takes_pairs=takes_pairs)
         check_apart(reader, output)
-        return reader
+        return reader.by_shot() if isinstance(reader, PairReader) else reader
 
+    takes_pairs = True  # a watch then keeps to the kind of dataset that it finds first
     reader = open_source()
+    if takes_pairs := holds_pairs(reader):
+        settings = PairProduction(**vars(settings), gives_way=recipe == "default", size=size)
     if not watch:
         require_pictures(reader)
         has_shapes = reader.catalogue.kinds & {"polygons", "masks", "oriented_boxes"}
         if not has_shapes and any(isinstance(op, CopyPaste) for op in settings.recipe._all_ops):
             raise RecipeError(NEEDS_SHAPES, file=reader.storage.address())
     writer = settings.writer(reader)
+    if isinstance(settings, PairProduction):
+        settings.refuse_misfit(reader)
     with output.claim():
         stop = stop or threading.Event()
-        run = Run(output, settings, workforce, prune, verify, strict, stop, on_progress)
+        kind = PairRun if takes_pairs else Run
+        run = kind(output, settings, workforce, prune, verify, strict, stop, on_progress)
         if watch:
             watcher = Watcher(run, on_pass or (lambda result: None))
             result = watcher.watch(open_source, reader.storage.location(), output.root, interval)
