@@ -8,14 +8,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 from external_support import PIPELINE, archive, is_alive, objects, wait_for
-from support import contents, dataset, kinds
+from support import contents, dataset, kinds, write
 from test_s3_storage import bucket, server  # noqa: F401
 
 import visionmill as vm
 from visionmill._jobs.external.job import train_external
+from visionmill._jobs.external.settings import read_settings
 
 TRAINER = [sys.executable, "-S", str(Path(__file__).with_name("fake_trainer.py"))]
 WEIGHTS = {
@@ -83,10 +85,11 @@ def expected_sizes(package):
 def test_a_whole_run(project, capfd, monkeypatch):
     monkeypatch.setenv("VISIONMILL_SMTP_PASSWORD", "dummy")
     before, hostile = contents(project.data), "text=a b; `c` $$(d) *"
+    foreign = write(project.root / "lib", {"psutil.py": "raise ImportError('of another Python')"})
     project.write(
         ["until=evaluate.json", "offspring=", hostile],  # so it ends only if both run at once
         ["until=never", "offspring="],
-        evaluate_environment=["CUDA_VISIBLE_DEVICES="],
+        evaluate_environment=["CUDA_VISIBLE_DEVICES=", f"PYTHONPATH={foreign}"],
     )
     result = project.train(steps=100)
     assert (result.step, result.checkpoint) == (100, f"{project.run}/train/model.ckpt-100")
@@ -99,6 +102,7 @@ def test_a_whole_run(project, capfd, monkeypatch):
     assert project.note("evaluate")["environment"]["CUDA_VISIBLE_DEVICES"] == ""
     assert "num_steps: 100  # few" in (project.run / "pipeline.config").read_text()
     assert (project.root / "pipeline.config").read_text() == PIPELINE
+    assert not any(map(psutil.pid_exists, note["pids"]))  # not even as zombies
     assert not project.survivors() and contents(project.data) == before
     printed = capfd.readouterr()
     assert "[train] train says goodbye" in printed.err and not printed.out
@@ -118,13 +122,30 @@ def test_the_real_raccoon_package_and_config(project, shared):
 
 
 def test_another_format_is_converted_and_a_wrong_class_count_is_named(project):
-    records, project.data = project.data, project.data.with_name("yolo")
+    records, project.data = project.data, dataset(project.root / "yolo", 4, 2)
     (project.root / "pipeline.config").write_text(PIPELINE.replace("classes: 2", "classes: 90"))
     assert kinds(project.write(export=None).train()) == ["class-count"]
     totals = [
         list(map(sum, each)) for each in (project.note("train")["sizes"], expected_sizes(records))
     ]
     assert totals[0] == totals[1]
+    for file in project.data.glob("*/train/p0.*"):
+        file.unlink()
+    project.train()
+    assert len(vm.open(project.run / ".inputs/converted", "train")) == 3
+
+
+def test_a_packed_package_and_the_stored_settings(project):
+    records = {f"top/{f.name}": f.read_bytes() for f in project.data.iterdir() if f.is_file()}
+    expected, project.data = expected_sizes(project.data), archive(project.root / "d.tgz", records)
+    project.write(export=None).train()
+    assert project.note("train")["sizes"] == expected
+    stored = read_settings(str(Path(__file__).parents[1] / "samples/external-v1.yaml"), ())
+    assert stored.commands["export"].filled({"checkpoint": "c", "export_dir": "e"})[1:] == [
+        "--from=c",
+        "e",
+    ]
+    assert (stored.pretrained, stored.mail.to) == ("s3://models/ssd.tar.gz", "me@example.org")
 
 
 @on_linux

@@ -42,7 +42,7 @@ def fetch_package(data: str, scratch: Path) -> Package:
     address = str(unpack(data, scratch / "unpacked")) if is_archive(data) else data
     source = open_source(address, ReadOptions())
     if not record_files(source):
-        problems += convert(address, scratch / "converted", to="tfrecord").problems
+        problems += convert(address, scratch / "converted", to="tfrecord", prune=True).problems
         source = open_source(str(scratch / "converted"), ReadOptions())
     elif not isinstance(source.storage, LocalStorage):
         source = _copied(source, scratch / "fetched")

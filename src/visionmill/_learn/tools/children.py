@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -25,20 +26,22 @@ def child(
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Its status is the command's, or 128 plus the signal that ended it. No shell is involved."""
     inherited = {name: value for name, value in os.environ.items() if name != PASSWORD_VARIABLE}
+    # The minder keeps our environment: the command's PYTHONPATH may be of another Python.
+    orders = [list(command), folder and os.fspath(folder), {**inherited, **(environment or {})}]
     process = subprocess.Popen(
-        [sys.executable, "-P", str(Path(__file__).with_name("minder.py")), *command],
+        [sys.executable, "-P", str(Path(__file__).with_name("minder.py"))],
         bufsize=0,
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=subprocess.STDOUT,
-        cwd=folder,
-        env={**inherited, **(environment or {})},
         start_new_session=True,  # so that a signal to our whole group spares the minder
     )
+    assert process.stdin
     try:
+        with contextlib.suppress(BrokenPipeError):  # its status tells
+            process.stdin.write(f"{json.dumps(orders)}\n".encode())
         yield process
     finally:
-        assert process.stdin
         with contextlib.suppress(OSError), process.stdin:
             process.stdin.write(b"\n")
         process.wait()
