@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from visionmill._codecs.pictures import file_type_of_name
 from visionmill._codecs.text import MAX_YAML_BYTES, decode_text
 from visionmill._formats.annotation import stated_size
-from visionmill._formats.source import Source
+from visionmill._formats.base import ReadOptions
+from visionmill._formats.source import Source, open_source
 from visionmill._runtime.arrays import Size
 from visionmill._runtime.errors import InputError, Problem, UsageError, warning
 from visionmill._runtime.storage import Storage
@@ -40,6 +41,16 @@ class Clip:
 
 def is_video(name: str) -> bool:
     return "." in name and name.rpartition(".")[2].lower() in VIDEO_TYPES
+
+
+def open_clips(address: str, options: ReadOptions) -> Source:
+    """MOT's `img1` stands for its sequence, whose labels lie beside it."""
+    source = open_source(address, options)
+    if source.file is None and re.search(r"[/\\]img1$", source.storage.location()):
+        above = source.storage.parent()
+        if above and any(map(above.stamp, ("seqinfo.ini", "gt/gt.txt", "det/det.txt"))):
+            return Source(above, None, options)
+    return source
 
 
 def find_clips(source: Source) -> tuple[list[Clip], list[Problem]]:

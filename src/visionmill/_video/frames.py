@@ -9,18 +9,22 @@ from typing import Protocol
 import cv2
 import numpy as np
 
+from visionmill._codecs import jpeg
 from visionmill._geometry.halving import halve
 from visionmill._runtime.arrays import Array, Size
 
 
 class Pixels(Protocol):
-    """A decoded frame. Both pictures are upright RGB, in 8 bits."""
+    """A decoded frame. Its pictures are upright RGB, in 8 bits."""
 
     @property
     def size(self) -> Size:
         """Upright, counted in the file's own pixels, as labels are."""
 
     def stretched(self, size: Size) -> Array: ...
+
+    def as_jpeg(self, size: Size, quality: int) -> bytes:
+        """Stretched."""
 
     def as_shown(self) -> Array:
         """At full size, with square pixels."""
@@ -50,6 +54,9 @@ class Still:
                 step[axis] = size[axis]
                 image = cv2.resize(image, step, interpolation=cv2.INTER_AREA)
         return np.asarray(cv2.resize(image, size, interpolation=cv2.INTER_LINEAR))
+
+    def as_jpeg(self, size: Size, quality: int) -> bytes:
+        return jpeg.encode(self.stretched(size), quality)
 
     def as_shown(self) -> Array:
         return self.image

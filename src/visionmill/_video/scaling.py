@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from visionmill._codecs import jpeg
 from visionmill._codecs.pictures import upright
 from visionmill._runtime.arrays import Array, Size
 
 _MOST_STRETCH = 8
+_PLANAR = ("yuv420p", "yuvj420p")
 # The signs of a display matrix's a, b, c and d, as EXIF's number for the same turn.
 _TURNS = {
     (1, 0, 0, 1): 1,
@@ -41,17 +43,29 @@ class Scaler:
 
         self._method = Interpolation.BILINEAR | Interpolation.ACCURATE_RND
         self._method |= Interpolation.FULL_CHR_H_INT
-        self._new, self._by_size = VideoReformatter, dict[Size, Any]()
+        self._new, self._by_form = VideoReformatter, dict[tuple[Size, str], Any]()
 
     def rgb(self, frame: Any, size: Size) -> Array:
+        return np.asarray(self._scaled(frame, size, "rgb24").to_ndarray())
+
+    def planes(self, frame: Any, size: Size) -> list[Array]:
+        """As JPEG has them: BT.601 at full range, 4:2:0."""
+        scaled = self._scaled(
+            frame, size, "yuv420p", dst_colorspace="ITU601", dst_color_range="JPEG"
+        )
+        return [
+            np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width]
+            for plane in scaled.planes
+        ]
+
+    def _scaled(self, frame: Any, size: Size, form: str, **colours: str) -> Any:
         """By the frame's own matrix and range. FFmpeg takes BT.601 for one that names none."""
-        if size not in self._by_size:
-            self._by_size = dict([*self._by_size.items()][-2:]) | {size: self._new()}
-        scaled = self._by_size[size].reformat(
-            frame, *size, "rgb24", interpolation=self._method, threads=1,
-            src_color_range=frame.color_range,
+        if (size, form) not in self._by_form:
+            self._by_form = dict([*self._by_form.items()][-2:]) | {(size, form): self._new()}
+        return self._by_form[size, form].reformat(
+            frame, *size, form, interpolation=self._method, threads=1,
+            src_color_range=frame.color_range, **colours,
         )  # fmt: skip
-        return np.asarray(scaled.to_ndarray())
 
 
 @dataclass(frozen=True)
@@ -69,6 +83,16 @@ class Decoded:
 
     def stretched(self, size: Size) -> Array:
         return self._at(self._turned(size))
+
+    def as_jpeg(self, size: Size, quality: int) -> bytes:
+        """Going from planes to planes is four times as fast as by way of RGB."""
+        if size[0] % 2 or size[1] % 2 or self.frame.format.name not in _PLANAR:
+            return jpeg.encode(self.stretched(size), quality)
+        luma, blue, red = (
+            np.ascontiguousarray(upright(plane[:, :, None], self.turn)[:, :, 0])
+            for plane in self.scaler.planes(self.frame, self._turned(size))
+        )
+        return jpeg.encode_planes(jpeg.Planes(luma, blue, red, size), quality)
 
     def as_shown(self) -> Array:
         aspect = min(max(self.aspect, 1 / _MOST_STRETCH), _MOST_STRETCH)

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 import visionmill as vm
 from visionmill._cli import process, report
-from visionmill._cli.options import Debug, Executor, Json, Output, Strict, Workers
+from visionmill._cli.options import Address, Debug, Executor, Json, Output, Strict, Workers
 
 
 def _of_frames(metavar: str, text: str) -> Any:
@@ -36,6 +36,7 @@ def windows(
     source_fps: Annotated[float | None, _of_frames("RATE", "Theirs, if it is unknown.")] = None,
     max_frames: Annotated[int | None, _of_frames("N", "The most from each clip.")] = None,
     people: Annotated[str | None, _of_people("A,B", "Their classes: person, pedestrian.")] = None,
+    format: Annotated[str | None, _of_people("NAME", "Their labels', if it is in doubt.")] = None,
     min_seen: Annotated[
         int | None, _of_people("N", "Past frames that one track must be in: 3. 0 keeps all.")
     ] = None,
@@ -53,6 +54,7 @@ def windows(
     prune: Annotated[bool, Option("--prune", help="Remove clips that SRC lacks.")] = False,
     workers: Workers = None,
     executor: Executor = "auto",
+    address: Address = None,
     json: Json = False,
     debug: Debug = False,
 ) -> int:
@@ -64,7 +66,8 @@ def windows(
             decoded=decoded, fps=fps, source_fps=source_fps, max_frames=max_frames, people=people,
             min_seen=min_seen, gate=gate, detector=detector, score=score, nms=nms, classes=classes,
             layout=layout, input_size=input_size, device=device, strict=strict, prune=prune,
-            workers=workers, executor=executor, stop=stop, on_progress=on_progress,
+            workers=workers, executor=executor, address=address, format=format, stop=stop,
+            on_progress=on_progress,
         )  # fmt: skip
     lines, count = [f"{report.tally(result)}."], report.count
     if result.windows:

@@ -38,8 +38,12 @@ def holds_windows(address: str | os.PathLike[str]) -> bool:
 
 def refuse_windows(source: Source) -> None:
     if is_windows(source):
-        cause = (
-            "it holds temporal windows, and this command takes single pictures; windows are read "
-            "by vm.open, inspect, verify, preview, split and convert --to npz"
-        )
-        raise HoldsWindows(cause, file=source.storage.address())
+        raise not_pictures(source.storage.address())
+
+
+def not_pictures(address: str) -> HoldsWindows:
+    cause = (
+        "it holds temporal windows, and this command takes single pictures; windows are read by "
+        "vm.open, inspect, verify, preview, split and convert --to npz"
+    )
+    return HoldsWindows(cause, file=address)

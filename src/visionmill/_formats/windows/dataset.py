@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 
 from visionmill._formats.dataset import Dataset, no_such_split
 from visionmill._formats.splits import split_of_name
+from visionmill._formats.windows import not_pictures
 from visionmill._formats.windows.reader import WindowsReader
 from visionmill._formats.windows.tables import SPLITS
 from visionmill._model.sample import Sample
@@ -31,7 +32,7 @@ class WindowsDataset(Dataset):
 
     def __init__(self, storage: Storage, split: str | None = None) -> None:
         self._stored = stored = WindowsReader(storage)
-        super().__init__(cast(Any, stored), ())
+        self._reader, self._problems = cast(Any, stored), {}
         codes = stored.windows.split
         self._rows: Array = np.arange(len(codes))
         if split is not None:
@@ -46,6 +47,11 @@ class WindowsDataset(Dataset):
     def __getitem__(self, index: int) -> Sample:
         """Raises `InputError`, naming the shard, for a damaged frame."""
         return self._stored.sample(self._rows.item(operator.index(index)))
+
+    @property
+    def _entries(self) -> NoReturn:  # type: ignore[override]
+        """What asks for these takes a sample for a picture's file."""
+        raise not_pictures(self._stored.storage.address())
 
     def _frame_ids(self, index: int) -> list[int]:
         """For each view, its frame's number among all stored frames, from 0 to `_frame_count`."""

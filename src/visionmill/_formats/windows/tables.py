@@ -8,7 +8,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from visionmill._formats.pack.index import arrow
-from visionmill._runtime.arrays import Array, read_only
+from visionmill._formats.windows.columns import list_column, number_column, numbers_of
+from visionmill._runtime.arrays import Array
 from visionmill._runtime.extras import import_extra
 
 SPLITS = ("train", "val", "test")
@@ -53,30 +54,30 @@ class Windows(NamedTuple):
 
 
 def encode_frames(frames: Frames) -> bytes:
-    columns = {n: _column(getattr(frames, n), kind) for n, kind in _FRAME_TYPES.items()}
+    columns = {n: number_column(getattr(frames, n), kind) for n, kind in _FRAME_TYPES.items()}
     starts, boxes, track_ids, scores = frames.people
-    corners = _lists(np.arange(len(boxes) + 1) * 4, _column(boxes, np.float32))
-    columns["boxes"] = _lists(starts, corners)
-    columns["track_ids"] = _lists(starts, _column(track_ids, np.int64))
-    columns["scores"] = _lists(starts, _column(scores, np.float32))
+    corners = list_column(np.arange(len(boxes) + 1) * 4, number_column(boxes, np.float32))
+    columns["boxes"] = list_column(starts, corners)
+    columns["track_ids"] = list_column(starts, number_column(track_ids, np.int64))
+    columns["scores"] = list_column(starts, number_column(scores, np.float32))
     return _encode(columns)
 
 
 def encode_windows(windows: Windows) -> bytes:
     count, views = windows.frames.shape
-    rows = _lists(np.arange(count + 1) * views, _column(windows.frames, np.int64))
-    return _encode({"frames": rows, "split": _column(windows.split, np.int8)})
+    rows = list_column(np.arange(count + 1) * views, number_column(windows.frames, np.int64))
+    return _encode({"frames": rows, "split": number_column(windows.split, np.int8)})
 
 
 def read_frames(file: IO[bytes], clips: int, shards: int) -> Frames:
     """Raises `ValueError` or one of Arrow's errors for a table that is not ours."""
     table = _read(file)
-    columns = {name: _numbers(table[name], kind) for name, kind in _FRAME_TYPES.items()}
+    columns = {name: numbers_of(table[name], kind) for name, kind in _FRAME_TYPES.items()}
     people = People(
-        _numbers(table["boxes"].offsets, np.int64),
-        _numbers(table["boxes"].values.values, np.float32).reshape(-1, 4),
-        _numbers(table["track_ids"].values, np.int64),
-        _numbers(table["scores"].values, np.float32),
+        numbers_of(table["boxes"].offsets, np.int64),
+        numbers_of(table["boxes"].values.values, np.float32).reshape(-1, 4),
+        numbers_of(table["track_ids"].values, np.int64),
+        numbers_of(table["scores"].values, np.float32),
     )
     if {len(column) for column in people[1:]} != {people.starts[-1]}:
         raise ValueError("its columns differ in length")
@@ -87,8 +88,8 @@ def read_frames(file: IO[bytes], clips: int, shards: int) -> Frames:
 
 def read_windows(file: IO[bytes], views: int, frames: int) -> Windows:
     table = _read(file)
-    split = _numbers(table["split"], np.int8)
-    rows = _numbers(table["frames"].values, np.int64).reshape(len(split), views)
+    split = numbers_of(table["split"], np.int8)
+    rows = numbers_of(table["frames"].values, np.int64).reshape(len(split), views)
     _require_below(rows, frames)
     _require_below(split, len(SPLITS))
     return Windows(rows, split)
@@ -114,25 +115,3 @@ def _read(file: IO[bytes]) -> dict[str, Any]:
     table = _parquet().ParquetFile(file).read(use_threads=False)
     table.validate(full=True)
     return {name: table[name].combine_chunks() for name in table.schema.names}
-
-
-# Arrow's own ways from and to NumPy import pandas, if it is installed, which is slow.
-def _column(values: Array, kind: type) -> Any:
-    pa, flat = arrow(), np.ascontiguousarray(values, kind).reshape(-1)
-    buffers = [None, pa.py_buffer(flat.tobytes())]
-    return pa.Array.from_buffers(pa.from_numpy_dtype(flat.dtype), len(flat), buffers)
-
-
-def _lists(starts: Array, values: Any) -> Any:
-    pa = arrow()
-    buffers = [None, pa.py_buffer(np.asarray(starts, np.int64).tobytes())]
-    kind = pa.large_list(values.type)
-    return pa.Array.from_buffers(kind, len(starts) - 1, buffers, children=[values])
-
-
-def _numbers(column: Any, kind: type) -> Array:
-    dtype: np.dtype[Any] = np.dtype(kind)
-    if column.null_count or column.type != arrow().from_numpy_dtype(dtype):
-        raise ValueError("its columns are not those of windows")
-    content = column.buffers()[1] or b""
-    return read_only(np.frombuffer(content, dtype, len(column), column.offset * dtype.itemsize))

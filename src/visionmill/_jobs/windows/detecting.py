@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -13,43 +13,33 @@ from visionmill._formats.windows import STATE
 from visionmill._jobs.windows.people import person_classes
 from visionmill._jobs.windows.pieces import Row, keep, kept
 from visionmill._jobs.windows.settings import Choosing
+from visionmill._learn.detector import Thresholds
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.digest import digest
 from visionmill._runtime.storage import Storage
 
-if TYPE_CHECKING:
-    from visionmill._learn.detector import Detector
-
 _BATCH = 4
 _FRAMES_A_PART = 32  # a killed run loses fewer than this
 _IN_USE = threading.Lock()  # a detector takes all the cores itself
-_LOADED: dict[str, Detector] = {}  # on a worker of another machine: its one detector
 
 
 class Model:
-    """A detector that pickles as the way to load it."""
-
     def __init__(self, given: Any, loading: dict[str, Any], choosing: Choosing) -> None:
-        from visionmill._learn.detector import Thresholds
+        from visionmill._jobs.predict.resident import load_resident
         from visionmill._learn.function_detector import FunctionDetector
-        from visionmill._learn.loading import load_detector
 
-        self._given, self._loading = given, loading
         self._thresholds = Thresholds(choosing.score, choosing.nms)
-        detector = load_detector(given, **loading)
-        self._detector: Detector | None = detector
+        self._detector = detector = load_resident(given, **loading)
+        self.device = detector.device
         self.name, self.problems = detector.name, detector.problems
         detector.require_bands(3, self.name)
         self._classes = person_classes(detector.classes, choosing.people, self.name)
         self.identity = digest(ascii((detector.identity, self._thresholds, self._classes)).encode())
         self.is_repeatable = not isinstance(detector, FunctionDetector)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_detector": None}
-
     def find(self, images: Sequence[Array]) -> list[list[Row]]:
         with _IN_USE:
-            results = self._loaded()(images, self._thresholds)
+            results = self._detector(images, self._thresholds)
         rows = []
         for image, found in zip(images, results, strict=True):
             shares = found.boxes.astype(np.float64) / (image.shape[1::-1] * 2)
@@ -58,14 +48,6 @@ class Model:
                 [tuple(row) for row in table[np.isin(found.classes, self._classes)].tolist()]
             )
         return rows
-
-    def _loaded(self) -> Detector:
-        from visionmill._learn.loading import load_detector
-
-        if self._detector is None and self.identity not in _LOADED:
-            _LOADED.clear()
-            _LOADED[self.identity] = load_detector(self._given, **self._loading)
-        return self._detector or _LOADED[self.identity]
 
 
 class Finder:

@@ -15,7 +15,6 @@ import numpy as np
 
 from visionmill._formats.base import ReadOptions
 from visionmill._formats.pack.index import arrow
-from visionmill._formats.source import open_source
 from visionmill._formats.windows import is_windows
 from visionmill._formats.windows.writing import claimed
 from visionmill._jobs.windows.detecting import Model
@@ -29,7 +28,7 @@ from visionmill._learn.detector import require_share
 from visionmill._runtime.errors import InputError, Problem, UsageError, warning, whole_number
 from visionmill._runtime.executors import Executor, make_executor
 from visionmill._runtime.storage import open_storage
-from visionmill._video.clips import find_clips
+from visionmill._video.clips import find_clips, open_clips
 from visionmill._video.offsets import Shape
 
 if TYPE_CHECKING:
@@ -78,6 +77,7 @@ def windows(
     source_fps: float | None = None,
     max_frames: int | None = None,
     people: str | Sequence[str] | None = None,
+    format: str | None = None,
     min_seen: int | None = None,
     gate: float = 50.0,
     detector: GivenModel | None = None,
@@ -91,6 +91,7 @@ def windows(
     prune: bool = False,
     workers: int | None = None,
     executor: str = "auto",
+    address: str | None = None,
     stop: threading.Event | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> WindowsResult:
@@ -106,6 +107,7 @@ def windows(
     fps: resample by time to this rate. source_fps: the rate, where it is unknown or wrong.
     max_frames: take only so many from the start of each clip.
     people: the classes to take; by default `person` or `pedestrian`.
+    format: that of the frames' labels, where the files leave a doubt.
     min_seen: keep a window if one track is in so many of its past frames: 3; 0 keeps all.
     gate: how far a box may be from where its track is expected, in pixels at 320 x 320.
     detector: find people with this model, and not by labels. It, and `score` to `device`, are as
@@ -134,22 +136,26 @@ def windows(
         tuple(str(name).strip() for name in names) if names else None,
     )
     arrow()
-    # A detector's own threads would not survive a fork.
-    workforce = make_executor("threads" if detector and executor == "auto" else executor, workers)
-    source, output = open_source(os.fspath(src), ReadOptions()), open_storage(out)
-    address = source.storage.address(source.file or "")
+    make_executor(executor, workers, address)  # so that a wrong call is refused first
+    source, output = open_clips(os.fspath(src), ReadOptions(format=format)), open_storage(out)
+    place = source.storage.address(source.file or "")
     if is_windows(source):
-        raise UsageError("it holds windows already; give the clips' folder", file=address)
+        raise UsageError("it holds windows already; give the clips' folder", file=place)
     clips, problems = find_clips(source)
     require_apart(source, clips, output)
     planned, faults = plan(source, clips, storing, choosing, detector is not None)
     result = WindowsResult(problems=[*source.problems, *problems, *faults])
     if not planned:
-        raise no_windows(result.problems, address)
+        raise no_windows(result.problems, place)
     _stop_if_strict(strict, result.problems)
     loading = {"classes": classes, "layout": layout, "input_size": input_size, "device": device}
     model = None if detector is None else Model(detector, loading, choosing)
     result.problems += model.problems if model else []
+    # A detector's own threads would not survive a fork.
+    executor = "threads" if model and executor == "auto" else executor
+    workforce = make_executor(
+        executor, workers, address, gpu=bool(model and model.device == "cuda")
+    )
     storer = Storer(source.storage, output, storing, model, stop)
     with claimed(output, for_split=False) as earlier:
         count_lost(earlier, {each.clip.name for each in planned}, prune, output, result.problems)
@@ -159,7 +165,7 @@ def windows(
         _stop_if_strict(strict, result.problems)
         if not result.pending:
             if not any(len(clip.windows) for clip in joined):
-                raise no_windows(result.problems, address)
+                raise no_windows(result.problems, place)
             made = {clip.record.name for clip in joined}
             result.pruned = count_lost(earlier, made, prune, output, result.problems)
             identity = model.identity if model and model.is_repeatable else model and model.name
@@ -169,7 +175,7 @@ def windows(
                 output.delete(key)
             files = manifest.frames, manifest.windows, *manifest.shards
             result.bytes = sum(file.size for file in files)
-            _count(joined, result, address)
+            _count(joined, result, place)
     result.skipped = len(clips) - len(joined) - result.pending
     result.skipped += sum(problem.severity == "error" for problem in problems)
     result.seconds = time.perf_counter() - started

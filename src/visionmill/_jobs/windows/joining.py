@@ -10,7 +10,7 @@ import numpy as np
 
 from visionmill._formats.pack.manifest import Shard
 from visionmill._formats.windows.manifest import ClipRecord
-from visionmill._jobs.windows.people import Labels, mot_numbers
+from visionmill._jobs.windows.people import Labels, usual_shift
 from visionmill._jobs.windows.pieces import Note, StoredFrame
 from visionmill._jobs.windows.settings import Choosing
 from visionmill._runtime.arrays import Array
@@ -59,7 +59,8 @@ def join(
     stored = [frame for note in notes for frame in note.frames]
     if not stored:
         raise InputError.of(problems[0])
-    frames, shards = _columns(clip, notes, stored), [s for note in notes for s in note.shards]
+    shift = labels.shift if labels and labels.shift is not None else usual_shift(clip)
+    frames, shards = _columns(notes, stored, shift), [s for note in notes for s in note.shards]
     if len(sizes := {frame.size for frame in stored}) > 1:
         cause = f"its frames are of {len(sizes)} sizes; each is stretched on its own"
         problems.append(warning("changing-size", file, cause))
@@ -114,13 +115,12 @@ def why_none(shape: Shape, numbers: Array, times: Array, file: str) -> Problem:
     return warning("missing-frame", file, cause)
 
 
-def _columns(clip: Clip, notes: Sequence[Note], stored: list[StoredFrame]) -> dict[str, Array]:
+def _columns(notes: Sequence[Note], stored: list[StoredFrame], shift: int) -> dict[str, Array]:
     columns = {n: np.array([getattr(f, n) for f in stored], np.uint64) for n in _PLACES}
     columns |= {n: np.array([getattr(f, n) for f in stored]) for n in ("number", "time", "size")}
     before = np.cumsum([0, *(len(note.shards) for note in notes[:-1])])
     shards = (at + f.shard for at, note in zip(before, notes, strict=True) for f in note.frames)
-    numbers = mot_numbers(clip)
-    mot = [numbers[frame.origin] if numbers else frame.origin + 1 for frame in stored]
+    mot = [frame.origin + shift for frame in stored]
     return columns | {"shard": np.fromiter(shards, np.int64), "mot": np.array(mot)}
 
 

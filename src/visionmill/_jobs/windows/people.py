@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from visionmill._codecs.text import MAX_YAML_BYTES, decode_text
 from visionmill._formats.annotation import Shape, broken
 from visionmill._formats.base import Entry, Reader
 from visionmill._formats.mot.reader import MotReader
-from visionmill._formats.mot.rows import Table, frame_numbers
+from visionmill._formats.mot.rows import Table
+from visionmill._formats.registry import format_name, read_source
 from visionmill._formats.source import MAX_DOCUMENT_BYTES, Source
 from visionmill._jobs.windows.settings import Choosing
 from visionmill._runtime.arrays import Size
@@ -31,11 +32,13 @@ class Labels:
     """By each frame's number in the source, and in its pixels. Frames in `unknown` are not used.
 
     kind: `labels`, or `detections` for a file of them. size: the frames', if the file states it.
+    shift: from those numbers to MOT's, if the file tells.
     """
 
     file: str
     kind: str = "labels"
     size: Size | None = None
+    shift: int | None = None
     people: dict[int, list[Person]] = field(default_factory=dict)
     unknown: set[int] = field(default_factory=set)
     problems: list[Problem] = field(default_factory=list)
@@ -52,10 +55,28 @@ def person_classes(names: Sequence[str], people: Sequence[str] | None, file: str
     raise UsageError(cause + suggest(missing, names[:200]), file=file, kind="unknown-class")
 
 
-def mot_numbers(clip: Clip) -> dict[int, int] | None:
-    """MOT's number for each picture's own, as the `mot` format has it. None for a video."""
-    by_key = frame_numbers(list(clip.pictures.values()))
-    return {number: by_key[key] for number, key in clip.pictures.items()} or None
+def usual_shift(clip: Clip) -> int:
+    """What is added to a frame's own number to give MOT's, as the `mot` format has it."""
+    if (first := min(clip.pictures, default=0)) <= 1:
+        return 1 - first
+    is_bare = posixpath.basename(clip.pictures[first]).rpartition(".")[0].isdigit()
+    return 0 if is_bare else 1 - first
+
+
+def _shift(clip: Clip, frames: Collection[int], labels: Labels) -> int:
+    """The same for a file that has rows for these frames."""
+    shift, cause = usual_shift(clip), ""
+    if shift < 0 and max(frames, default=0) > max(clip.pictures) + shift:
+        return 0  # they run on too far to count from the first picture
+    if 0 in frames:
+        if clip.pictures and not shift:
+            cause = "its frames count from 0, and the pictures from 1; add 1 to every row's frame"
+            raise broken(cause, labels.file, None)
+        cause = "its frames count from 0, so 0 is the first picture"
+    elif shift < 0:
+        cause = f"the pictures start at {1 - shift}, which is taken as its frame 1"
+    labels.problems += [warning("frame-order", labels.file, cause)] if cause else []
+    return shift - (0 in frames)
 
 
 def _people_among(shapes: Sequence[Shape], classes: set[str], least: float) -> list[Person]:
@@ -78,7 +99,8 @@ class LabelFinder:
 
     def __call__(self, clip: Clip) -> Labels | None:
         """Raises `InputError` if its labels cannot be used."""
-        if key := self._mot_file(clip):
+        asked = self._source.options.format
+        if (not asked or format_name(asked) == "mot") and (key := self._mot_file(clip)):
             return self._from_mot(clip, key)
         if not clip.pictures:
             return self._from_cvat(clip)
@@ -87,8 +109,12 @@ class LabelFinder:
     def _mot_file(self, clip: Clip) -> str | None:
         source = self._source
         if source.file and not is_video(source.file):
-            is_own = self._is_alone(clip) and source.file.lower().endswith(".txt")
-            return source.file if is_own else None
+            if not source.file.lower().endswith(".txt"):
+                return None
+            if sum(self._sharing.values()) > 1:
+                cause = "several clips lie beside these labels; give the folder of one"
+                raise UsageError(cause, file=self._storage.address(source.file))
+            return source.file
         stem = clip.key.rpartition(".")[0] if not clip.pictures else clip.home
         beside = [f"{stem}.txt", f"{clip.key}.txt"] if stem else []
         homes = [stem] * (not clip.pictures) + [clip.home] * self._is_alone(clip)
@@ -117,23 +143,14 @@ class LabelFinder:
         if not is_truth:
             cause = "there is no ground truth, so people are taken from these detections"
             labels.problems.append(warning("model-labelled", file, cause))
-        numbers = mot_numbers(clip)
-        origins = {mot: own for own, mot in (numbers or {}).items()}
-        if shift := int(0 in table.frames):
-            if clip.pictures and 0 not in clip.pictures:
-                cause = "its frames count from 0, and the pictures from 1; add 1 to every frame"
-                raise broken(cause, file, None)
-            cause = "its frames count from 0, so 0 is the first picture"
-            labels.problems.append(warning("frame-order", file, cause))
+        shift = _shift(clip, table.frames, labels)
+        labels.shift = shift + (0 in table.frames)
         used = {str(s.label) for frame in table.frames.values() for s in frame.shapes}
         names = list(table.names or sorted(used))
         people = self._choosing.people
         wanted = {names[at] for at in person_classes(names, people, file)} if names else set()
         for number, frame in table.frames.items():
-            # A number without a picture is kept below 0, to be counted as a stray.
-            origin = (
-                origins.get(number + shift, -1 - abs(number)) if numbers else number + shift - 1
-            )
+            origin = number - shift
             if fault := frame.fault:
                 labels.problems.append(broken(fault.cause, file, fault.place, fault.kind).problem)
                 labels.unknown.add(origin)
@@ -172,6 +189,8 @@ class LabelFinder:
         return labels
 
     def _from_dataset(self, clip: Clip) -> Labels | None:
+        if isinstance(self._dataset, InputError):
+            raise InputError.of(self._dataset.problem)
         if self._dataset is None:
             return None
         reader, entries = self._dataset
@@ -213,16 +232,17 @@ class LabelFinder:
 
     @lazy
     def _numbered_classes(self) -> list[str]:
-        return self._dataset[0].class_names() if self._dataset else []
+        return self._dataset[0].class_names() if isinstance(self._dataset, tuple) else []
 
     @lazy
-    def _dataset(self) -> tuple[Reader, dict[str, Entry]] | None:
+    def _dataset(self) -> tuple[Reader, dict[str, Entry]] | InputError | None:
         """The source as any other labelled format, such as CVAT, COCO or YOLO."""
-        from visionmill._formats.registry import read_source
-
         if not self._source.label_files(*_LABEL_TYPES):
             return None
-        reader = read_source(self._source)
+        try:
+            reader = read_source(self._source)
+        except InputError as error:
+            return error
         if reader.format in ("mot", "pictures", "folders"):
             return None
         return reader, {entry.key: entry for entry in reader.entries}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,6 +12,7 @@ from visionmill._formats.pack import index
 from visionmill._formats.pack import manifest as pack
 from visionmill._formats.pack.files import crc32c
 from visionmill._formats.windows import FRAMES, tables
+from visionmill._formats.windows.columns import empty_lists, number_column, text_column
 from visionmill._formats.windows.manifest import FrameShard, Manifest
 from visionmill._formats.windows.reader import frame_key
 from visionmill._formats.windows.writing import (
@@ -107,15 +107,26 @@ def _put_pack(
     storing: Storing,
 ) -> str:
     """Gives its index's key. The pack has no labels, so other people leave its shards alone."""
-    count, homes = len(frames.number), [shards[at] for at in frames.shard.tolist()]
     owners = zip(frames.clip.tolist(), frames.number.tolist(), strict=True)
     keys = [index.index_key(frame_key(clips[at].record.name, number)) for at, number in owners]
-    summary = index.Summary("", "png" if storing.decoded else "jpg", *storing.size, [], [], [])
-    columns: dict[str, Any] = {name: [value] * count for name, value in summary._asdict().items()}
-    columns |= {name: _column(clips, name).tolist() for name in ("offset", "length", "crc32c")}
-    columns["digest"] = columns["source_digest"] = _column(clips, "digest").tolist()
-    columns |= {"split": [s.splits[0] for s in homes], "shard": [s.name for s in homes]}
-    table = index.arrow().table(columns | {"key": keys}, schema=index.schema()).sort_by("key")
+    count, order = len(keys), sorted(range(len(keys)), key=keys.__getitem__)
+    homes, schema = [shards[at] for at in frames.shard[order].tolist()], index.schema()
+    texts = {
+        "key": sorted(keys),
+        "split": [shard.splits[0] for shard in homes],
+        "shard": [shard.name for shard in homes],
+        "picture": ["png" if storing.decoded else "jpg"] * count,
+    }
+    numbers = {n: _column(clips, n)[order] for n in ("offset", "length", "crc32c", "digest")}
+    numbers["source_digest"] = numbers["digest"]
+    numbers["width"], numbers["height"] = (np.full(count, side) for side in storing.size)
+    columns = [
+        text_column(texts[name], kind) if name in texts
+        else number_column(numbers[name], str(kind)) if name in numbers
+        else empty_lists(kind, count)
+        for name, kind in zip(schema.names, schema.types, strict=True)
+    ]  # fmt: skip
+    table = index.arrow().Table.from_arrays(columns, schema=schema)
     content = index.to_parquet(table)
     file = pack.File(f"index-{digest(content)}.parquet", len(content), crc32c(content))
     manifest = pack.Manifest(

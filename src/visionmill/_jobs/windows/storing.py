@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from visionmill._codecs.pictures import MAX_PICTURE_BYTES, EncodedPicture, encode_picture
+from visionmill._codecs.pictures import MAX_PICTURE_BYTES, EncodedPicture
 from visionmill._formats.pack import record, tar
 from visionmill._formats.pack.files import crc32c
 from visionmill._formats.pack.manifest import Shard
@@ -22,6 +22,7 @@ from visionmill._formats.windows.writing import has_file
 from visionmill._jobs.windows.detecting import Finder, Model
 from visionmill._jobs.windows.pieces import Note, Piece, StoredFrame, keep, kept
 from visionmill._jobs.windows.settings import Storing
+from visionmill._learn.ahead import ahead
 from visionmill._model.sample import MAIN_VIEW, Sample, View
 from visionmill._runtime.digest import digest
 from visionmill._runtime.errors import InputError, OutputError, Problem
@@ -101,8 +102,8 @@ class Storer:
             first = content if piece.video else self._digest(piece.files[:1])
             finder = Finder(self.model, self.output, first)
         frames = self._of_video(piece, note) if piece.video else self._of_pictures(piece, note)
-        with contextlib.closing(frames):
-            is_done = self._store(piece, frames, note, finder)
+        with contextlib.closing(frames), contextlib.closing(ahead(frames)) as decoded:
+            is_done = self._store(piece, decoded, note, finder)
         detected = finder.finish() if finder else 0
         if is_done and stamp and piece.stamp(self.source) != stamp:
             cause = "it changed while it was read; run again once it holds still"
@@ -134,11 +135,11 @@ class Storer:
         return True
 
     def _record(self, clip: str, frame: Frame) -> bytes:
-        image, key = frame.pixels.stretched(self.storing.size), frame_key(clip, frame.number)
+        size, key = self.storing.size, frame_key(clip, frame.number)
         if self.storing.decoded:
-            view = View(image)
+            view = View(frame.pixels.stretched(size))
         else:
-            view = View(EncodedPicture(encode_picture(image, "jpeg", QUALITY), key))
+            view = View(EncodedPicture(frame.pixels.as_jpeg(size, QUALITY), key))
         return record.encode(Sample(key, {MAIN_VIEW: view}), raw_maps=False)
 
     def _put_shard(self, piece: Piece, shard: bytearray, note: Note) -> None:

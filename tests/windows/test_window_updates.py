@@ -1,0 +1,256 @@
+"""Running `windows` again, anywhere, and what becomes of its output."""
+
+import os
+import pickle
+import shutil
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from clip_support import SHORT, assert_true_to_pixels, frame, mot_rows, numbers_of, sequence, video
+from support import contents, encoded, identities, kinds, write
+
+import visionmill as vm
+from visionmill._formats.windows.writing import write_split
+from visionmill._runtime.storage import LocalStorage
+
+sys.path += [str(Path(__file__).parents[1] / name) for name in ("store", "learn")]
+from painted_shapes import painted_model
+from test_s3_storage import bucket, server  # noqa: F401
+
+
+@pytest.fixture
+def source(tmp_path):
+    video(tmp_path / "in/a.mp4", 12)
+    sequence(tmp_path / "in/b", range(1, 9))
+    return tmp_path / "in"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def shards(folder):
+    return {name: each for name, each in identities(folder).items() if name.endswith(".tar")}
+
+
+def assert_as_if_fresh(source, out, **options):
+    vm.windows(source, fresh := out.with_name("fresh"), **options)
+    assert contents(out) == contents(fresh)
+    shutil.rmtree(fresh)
+
+
+def test_only_new_work_is_done(source, out):
+    vm.windows(source, out, **SHORT)
+    before, stored = identities(out), shards(out)
+    os.utime(source / "a.mp4")
+    os.utime(source / "b/img1/000002.png")
+    result = vm.windows(source, out, **SHORT)
+    assert (result.processed, result.unchanged, identities(out)) == (0, 2, before)
+    assert vm.windows(source, out, **SHORT | {"stride": 3, "future": 2}).processed == 0
+    video(source / "c.mp4", 7)
+    result = vm.windows(source, out, **SHORT)
+    assert (result.processed, result.unchanged) == (1, 2) and stored.items() < shards(out).items()
+    assert_as_if_fresh(source, out, **SHORT)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"size": 48}, {"decoded": True}, {"max_frames": 6}, {"source_fps": 5}, {"sigma": 4},
+        {"fps": 5, "source_fps": 10}, {"past": (0, -2)}, {"stride": 2}, {"min_seen": 0},
+    ],
+)  # fmt: skip
+def test_no_setting_is_stale(source, out, change):
+    vm.windows(source, out, **SHORT)
+    before = vm.open(out)._stamp(0)
+    vm.windows(source, out, **SHORT | change)
+    assert vm.open(out)._stamp(0) != before and not vm.verify(out).problems
+    assert_as_if_fresh(source, out, **SHORT | change)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.txt", "b/img1/000003.png", "b/img1/000009.png"])
+def test_no_content_is_stale(source, out, name):
+    vm.windows(source, out, **SHORT)
+    before, times = contents(out), (source / "a.mp4").stat()
+    if name == "a.mp4":
+        video(source / name, [frame(number + 1) for number in range(12)])
+    else:
+        write(source, {name: mot_rows(range(1, 12)) if name == "a.txt" else encoded(frame(99))})
+    os.utime(source / name, ns=(times.st_atime_ns, times.st_mtime_ns))
+    vm.windows(source, out, **SHORT)
+    assert contents(out) != before
+    assert_as_if_fresh(source, out, **SHORT)
+
+
+def test_each_frame_is_detected_once_for_each_model(source, out, tmp_path):
+    names = ["person", "tree", "sky"]
+    options = SHORT | {"detector": painted_model(tmp_path / "m.onnx", 96, names=names)}
+    assert vm.windows(source / "b", out, **options, max_frames=5).detected == 5
+    assert vm.windows(source / "b", out, **options).detected == 3
+    assert_true_to_pixels(data := vm.open(out))
+    assert {view.instances.track_ids.item() for s in data for view in s.views.values()} == {1}
+    for change in ({"stride": 2}, {"past": (0, -3)}, {"size": 48}, {"gate": 9}):
+        assert vm.windows(source / "b", out, **options | change).detected == 0
+    (source / "b").rename(source / "renamed")
+    assert vm.windows(source / "renamed", out, **options, prune=True).detected == 0
+    assert vm.windows(source / "renamed", out, **options, score=0.3).detected == 8
+    painted_model(tmp_path / "m.onnx", 96, names=names, shift=1.0)
+    assert vm.windows(source / "renamed", out, **options).detected == 8
+    assert_as_if_fresh(source / "renamed", out, **options)
+
+
+def test_a_stopped_run_keeps_its_detections(tmp_path, out):
+    class AfterAWhile(threading.Event):
+        asked = 0
+
+        def is_set(self):
+            self.asked += 1
+            return self.asked > 10
+
+    source = sequence(tmp_path / "in", range(1, 21), labels=False)
+    model = painted_model(tmp_path / "m.onnx", 96, names=["person", "tree", "sky"])
+    first = vm.windows(source, out, **SHORT, detector=model, stop=AfterAWhile())
+    assert first.pending == 1 and 0 < first.detected < 20
+    assert vm.windows(source, out, **SHORT, detector=model).detected == 20 - first.detected
+    assert_true_to_pixels(vm.open(out))
+
+
+def test_a_kill_at_any_write_leaves_whole_windows(source, tmp_path, monkeypatch):
+    vm.windows(source, earlier := tmp_path / "earlier", **SHORT | {"size": 48})
+    vm.windows(source, fresh := tmp_path / "fresh", **SHORT)
+    left = [0]
+
+    def mortal(act):
+        def wrapped(*arguments):
+            left[0] -= 1
+            if left[0] == -1:
+                raise KeyboardInterrupt
+            return act(*arguments)
+
+        return wrapped
+
+    for name in ("put", "delete"):
+        monkeypatch.setattr(LocalStorage, name, mortal(getattr(LocalStorage, name)))
+    for writes in range(100):
+        out, left[0] = shutil.copytree(earlier, tmp_path / f"out{writes}"), writes
+        try:
+            vm.windows(source, out, **SHORT, workers=1)
+            break
+        except KeyboardInterrupt:
+            assert_true_to_pixels(vm.open(out))
+        vm.windows(source, out, **SHORT, workers=1)
+        assert contents(out) == contents(fresh)
+    assert 10 < writes < 99
+
+
+def test_workers_change_no_byte_and_long_clips_come_in_pieces(tmp_path, out):
+    source = sequence(tmp_path / "in", range(1, 201))
+    vm.windows(source, out, **SHORT, workers=1)
+    assert_as_if_fresh(source, out, **SHORT, workers=3, executor="threads")
+    before = shards(out)
+    sequence(source, [201], labels=False)
+    vm.windows(source, out, **SHORT)
+    assert len(before) == 2 and len(before.items() & shards(out).items()) == 1
+
+
+def test_shards_have_a_bounded_size(tmp_path, out):
+    vm.windows(video(tmp_path / "a.mp4", 12), out, **SHORT | {"size": 640}, decoded=True)
+    data = pickle.loads(pickle.dumps(vm.open(out)))
+    assert len(shards(out)) == 2 and not vm.verify(out).problems
+    assert np.array_equal(data[8].views["future"].image, vm.open(out / "frames")[11].image)
+
+
+def test_clips_leave_only_with_prune(source, out):
+    vm.windows(source, out, **SHORT)
+    before = contents(out)
+    (source / "a.mp4").write_bytes(b"overwritten")
+    with pytest.raises(vm.UsageError, match=r"(?s)'a\.mp4'.*--prune.*no video"):
+        vm.windows(source, out, **SHORT)
+    (source / "a.mp4").unlink()
+    with pytest.raises(vm.UsageError, match="--prune"):
+        vm.windows(source, out, **SHORT)
+    assert contents(out) == before
+    assert vm.windows(source, out, **SHORT, prune=True).pruned == 1
+    assert_as_if_fresh(source, out, **SHORT)
+
+
+def test_outputs_that_are_not_ours(source, out):
+    for wrong in (source, source.parent, source / "b/img1/w", write(out, {"mine.txt": "x"})):
+        with pytest.raises(vm.UsageError, match="choose an"):
+            vm.windows(source, wrong, **SHORT)
+    for _ in range(2):
+        assert vm.windows(source, source / "inside", **SHORT).clips == 2
+
+
+def test_commands_for_single_pictures_refuse_windows(source, out, tmp_path):
+    vm.windows(source, out, **SHORT)
+    other = tmp_path / "other"
+    for call in (
+        lambda: vm.augment(out, other),
+        lambda: vm.convert(out, other, to="coco"),
+        lambda: vm.pack(out, other),
+        lambda: vm.pack(vm.open(out), other),
+        lambda: vm.check(out),
+    ):
+        with pytest.raises(vm.UsageError, match="temporal windows"):
+            call()
+
+
+@pytest.mark.parametrize("pattern", ["frames/shards/*", "*.parquet", "windows.json", "frames/*.*"])
+def test_verify_finds_damage_and_windows_mends_it(source, out, pattern):
+    vm.windows(source, out, **SHORT)
+    sound, result = contents(out), vm.verify(out)
+    assert (result.samples, result.problems) == (14, [])
+    for file in list(out.glob(pattern)):
+        content = bytearray(file.read_bytes())
+        content[len(content) // 2] ^= 1
+        file.write_bytes(content)
+        result = vm.verify(out)
+        assert (
+            kinds(result, "error") == ["damaged-pack"] and "`windows`" in result.problems[0].message
+        )
+        if file.suffix == ".tar":
+            assert result.damaged == 4
+            with pytest.raises(vm.InputError, match="checksum"):
+                list(vm.open(out))
+        file.unlink()
+        vm.windows(source, out, **SHORT)
+        assert contents(out) == sound
+
+
+def test_a_split_copy(source, out, tmp_path):
+    vm.windows(source, out, **SHORT)
+    data, copy = vm.open(out), LocalStorage(str(tmp_path / "copy"))
+    for names in (["test"] * 14, ["train"] * 8 + [None] + ["val"] * 5):
+        write_split(data, copy, names)
+    assert numbers_of(vm.open(copy.root, "val")) == numbers_of(data)[9:]
+    assert vm.inspect(copy.root).splits == {"train": 8, "val": 5}
+    assert not vm.verify(copy.root).problems
+    with pytest.raises(vm.UsageError, match="output of `split`"):
+        vm.windows(source, copy.root, **SHORT)
+
+
+def test_from_a_bucket_to_a_bucket(bucket, source, out):  # noqa: F811
+    for file in (each for each in source.rglob("*") if each.is_file()):
+        bucket.put_object(Key=f"in/{file.relative_to(source)}", Body=file.read_bytes())
+    root = f"s3://{bucket.name}"
+    assert [vm.windows(f"{root}/in", f"{root}/out", **SHORT).processed for _ in range(2)] == [2, 0]
+    assert_true_to_pixels(vm.open(f"{root}/out"))
+    vm.windows(source, out, **SHORT)
+    assert (
+        bucket.Object("out/windows.json").get()["Body"].read()
+        == (out / "windows.json").read_bytes()
+    )
+    assert vm.windows(f"{root}/in/a.mp4", out.with_name("one"), **SHORT).windows == 9
+    assert not vm.verify(f"{root}/out").problems
+
+
+def test_version_1_opens():
+    data = vm.open(folder := Path(__file__).parents[1] / "samples/windows-v1")
+    assert numbers_of(data) == [[3, 2, 1, 4], [4, 3, 2, 5]] and not vm.verify(folder).problems
+    assert data[0].attributes["window"]["times"] == [0.2, 0.1, 0.0, 0.3]
+    assert_true_to_pixels(data)
