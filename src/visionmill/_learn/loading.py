@@ -10,6 +10,7 @@ from visionmill._learn.bundle_detector import BundleDetector
 from visionmill._learn.class_names import Names, read_names
 from visionmill._learn.detector import Detector
 from visionmill._learn.function_detector import Function, FunctionDetector
+from visionmill._learn.graph_detector import GraphDetector, graph_at
 from visionmill._learn.hub_detector import HubDetector
 from visionmill._learn.onnx_detector import OnnxDetector
 from visionmill._learn.recognising import LAYOUTS
@@ -48,6 +49,8 @@ def load_detector(
     if path.lower().endswith(_PICKLES):
         cause = "a PyTorch checkpoint can run code, and is not loaded; export it to ONNX"
         raise InputError(cause, file=path, kind="bad-model")
+    if graph := graph_at(path):
+        return GraphDetector(graph, names, side, device)
     if is_remote(path):
         with tempfile.TemporaryDirectory(prefix="visionmill-") as folder:
             return _onnx_detector(_fetched(path, folder, device), names, layout, side)
