@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import cv2
 import numpy as np
 
@@ -20,6 +18,7 @@ from visionmill._runtime.errors import InputError, Problem, RecipeError
 from visionmill._runtime.storage import open_storage, write_file
 
 _TILE = 256
+_NO_NAME = ("",)  # all are people, and that word would hide the neighbours' scores
 _WHITE, _CENTRE, _MASK = (255, 255, 255), (255, 40, 40), (0, 160, 255)
 
 
@@ -43,11 +42,11 @@ def _rows(
     for index in (at for start in range(stride) for at in range(start, len(data), stride)):
         try:
             sample = data[index]
-            strips = [_strip(sample, None, data.classes, sample.key)]
+            strips = [_strip(sample, None, sample.key)]
             for number in range(1, variants + 1):
                 plan = recipe.plan(sample, seed=seed, variant=number, partners=data)
                 made = plan.apply(sample, partners=data)
-                strips.append(_strip(made, plan, data.classes, f"variant {number}"))
+                strips.append(_strip(made, plan, f"variant {number}"))
         except (InputError, RecipeError) as error:
             problems.append(error.problem)
             continue
@@ -59,10 +58,10 @@ def _rows(
     return rows, problems
 
 
-def _strip(window: Sample, plan: Plan | None, classes: Sequence[str], title: str) -> list[Array]:
+def _strip(window: Sample, plan: Plan | None, title: str) -> list[Array]:
     """The past from its oldest frame, with the masks tinted; the future; the heat map over it."""
     views = [window.views[name] for name in (*windows.past_of(window), windows.FUTURE)]
-    *past, future = (draw_labels(v.image, v.instances, None, None, classes, _TILE) for v in views)
+    *past, future = (draw_labels(v.image, v.instances, None, None, _NO_NAME, _TILE) for v in views)
     for tile, mask in zip(past, windows.masks_of(window, plan), strict=True):
         _blend(tile, np.array(_MASK), 0.3 * _fitted(mask, tile))
     heat = draw_labels(views[-1].image, views[-1].instances[:0], None, None, (), _TILE)

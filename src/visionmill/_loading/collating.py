@@ -81,7 +81,8 @@ class Collator:
         if is_window:
             self._take_window(at, sample, plan)
         elif len(sample.views) == 1:
-            self._fill("view", "", at, [sample.image], self._type_of(sample, sample.image), sample)
+            image = sample.image
+            self._fill("view", "", at, [image], self._type_of(sample, image), sample)
         else:
             self._take_views(at, sample)
         return _Made(
@@ -133,7 +134,7 @@ class Collator:
                     "open with pixels='rgb8'"
                 )
             if at is not None:
-                stack.put(at * len(arrays) + number, array, dtype)
+                stack.put(at * len(arrays) + number, array)
 
     def _type_of(self, sample: Sample, image: Array) -> np.dtype[Any]:
         if self._shape.dtype == "uint8" and image.dtype != np.uint8:
@@ -144,8 +145,9 @@ class Collator:
     def _check_views(self, sample: Sample, is_window: bool) -> None:
         """An only view may have any name."""
         names = tuple(sorted(sample.views)) if len(sample.views) > 1 else ()
-        with self._lock:
-            kind = self._kind = self._kind or (is_window, names)
+        if (kind := self._kind) is None:
+            with self._lock:
+                kind = self._kind = self._kind or (is_window, names)
         if kind != (is_window, names):
             own, other = (", ".join(each) or "a single picture" for each in (names, kind[1]))
             raise UsageError(

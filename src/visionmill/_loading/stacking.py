@@ -10,6 +10,7 @@ import numpy as np
 
 from visionmill._loading.memory import Blocks
 from visionmill._runtime.arrays import Array, Size, white
+from visionmill._runtime.halves import copy_as
 
 Layout = Literal["NHWC", "NCHW"]
 
@@ -32,13 +33,15 @@ class Stack:
 
     def model_on(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """The slots, with the bands last. Only the first call's `H x W x C` and type count."""
-        with self._lock:
-            if self._array is None:
-                self._array = self._allocate(shape, dtype)
-            return self._bands_last(self._array)
+        if self._array is None:
+            with self._lock:
+                if self._array is None:
+                    self._array = self._allocate(shape, dtype)
+        return self._bands_last(self._array)
 
-    def put(self, at: int, values: Array, dtype: np.dtype[Any]) -> None:
-        slot = self.model_on(values.shape, dtype)[at]
+    def put(self, at: int, values: Array) -> None:
+        assert self._array is not None, "put() needs model_on()"
+        slot = self._bands_last(self._array)[at]
         if values.shape[0] > slot.shape[0] or values.shape[1] > slot.shape[1]:
             self._too_large[at] = values
         else:
@@ -98,8 +101,10 @@ def _copy(image: Array, slot: Array) -> None:
             return
         pairs = list(zip(cv2.split(image), planes, strict=True))
     for values, place in pairs:
-        if values.dtype == place.dtype or values.dtype.kind == "f":
+        if values.dtype == place.dtype:
             place[...] = values
+        elif values.dtype.kind == "f":
+            copy_as(values, place)
         elif values.dtype == np.uint8 and place.dtype == np.float16:
             _look_up_halves(values, place.view(np.uint16))
         else:

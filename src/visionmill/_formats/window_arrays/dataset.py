@@ -25,6 +25,7 @@ from visionmill._model.sample import Sample, View
 from visionmill._runtime.arrays import Array, within_size_limit
 from visionmill._runtime.digest import digest
 from visionmill._runtime.errors import InputError, Problem
+from visionmill._runtime.halves import copy_as
 from visionmill._runtime.lazy import lazy
 from visionmill._runtime.storage import UNSETTLED, Storage
 
@@ -150,4 +151,6 @@ class ArraysDataset(Dataset):
 
 
 def _floats(values: Array) -> Array:
-    return values.astype(np.float32, copy=False)
+    floats = np.empty(values.shape, np.float32)
+    copy_as(values, floats)
+    return floats
