@@ -46,7 +46,7 @@ bench: .venv/installed-dev .venv-peers/installed
 	.venv-peers/bin/pip install --quiet --editable '.[dev,all]' torchvision ultralytics sahi
 	touch $@
 
-.venv-tensorflow/installed:
+.venv-tensorflow/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-tensorflow
-	.venv-tensorflow/bin/pip install --quiet tensorflow-cpu
+	.venv-tensorflow/bin/pip install --quiet --editable . tensorflow-cpu
 	touch $@

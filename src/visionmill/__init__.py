@@ -12,6 +12,7 @@ if _TYPE_CHECKING:
     from visionmill import flow as flow
     from visionmill import isp as isp
     from visionmill import ops as ops
+    from visionmill import training as training
     from visionmill._adapters.compose import Compose as Compose
     from visionmill._augment.developing import develop as develop
     from visionmill._augment.plan import Plan as Plan
@@ -57,6 +58,7 @@ _MODULES = (
     "flow",
     "isp",
     "ops",
+    "training",
 )
 _HOMES = {
     name: module
