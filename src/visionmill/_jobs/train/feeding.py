@@ -1,0 +1,63 @@
+"""The recipe and the two loaders of a run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from visionmill._augment import named, ops
+from visionmill._augment.op import PixelOp
+from visionmill._augment.recipe import Recipe, resolve
+from visionmill._jobs.train.splitting import Splits
+from visionmill._learn.training.bundle import Subject
+from visionmill._learn.training.settings import Settings
+from visionmill._loading.loader import Loader
+from visionmill._runtime.errors import RecipeError
+
+
+def training_recipe(asked: Recipe | str | None, subject: Subject) -> Recipe:
+    """It ends in the model's frame."""
+    pixels = subject.pixels
+    if asked is None:
+        recipe = Recipe.named("detect", size=pixels.size)
+        if (pixels.bands, pixels.depth) == (3, "uint8") and not subject.chips:
+            return recipe
+        # Hue means nothing in other bands, and a scene's objects vary little in size.
+        framing = [
+            ops.Letterbox(size=pixels.size),
+            ops.Affine(scale=(0.75, 1.33), shift=0.15, fill=(114,)),
+        ]
+        is_from_above = subject.chips and subject.chips.gsd and pixels.size[0] == pixels.size[1]
+        turning = ops.D4() if is_from_above else ops.HorizontalFlip()
+        light = [ops.BrightnessContrast(brightness=0.1, contrast=0.15)] * (pixels.depth == "uint8")
+        return Recipe([*framing, turning, *light], min_size=2)
+    if isinstance(asked, str) and asked in named.RECIPES:
+        recipe = Recipe.named(asked, size=pixels.size)
+    else:
+        own = resolve(asked)
+        if own.ops and isinstance(last := own.ops[-1], PixelOp) and last._final:
+            raise RecipeError(
+                f"the model normalises for itself; take {last.name} out of the recipe"
+            )
+        recipe = Recipe([*own.ops, ops.Letterbox(size=pixels.size)], **vars(own._rules))
+    return recipe
+
+
+def make_loaders(
+    splits: Splits, recipe: Recipe, subject: Subject, settings: Settings, ranks: int
+) -> tuple[Loader, Loader]:
+    training, validation = splits.training, splits.validation
+    shared: dict[str, Any] = {
+        "batch_size": settings.batch_size,
+        "workers": settings.workers,
+        "skip_bad": True,
+        "dtype": "uint8" if subject.pixels.depth == "uint8" else "float32",
+    }
+    # Fewer pictures than a step takes come more than once, each time with other draws.
+    epoch_size = max(len(training.indices), settings.batch_size * ranks)
+    return Loader(
+        training.data, recipe, subset=training.subset, seed=settings.seed, last="drop",
+        epoch_size=epoch_size, **shared,
+    ), Loader(
+        validation.data, Recipe.named("none", size=subject.pixels.size), subset=validation.subset,
+        shuffle=False, last="short", keep_crowds=True, cache_share=0.2, **shared,
+    )  # fmt: skip

@@ -1,0 +1,72 @@
+"""Scoring a model on held-out pictures, as `predict` and `evaluate` would."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from visionmill._learn.detector import Thresholds
+from visionmill._learn.overlaps import suppress
+from visionmill._learn.scoring import Boxes, score_boxes
+from visionmill._learn.training.bundle import candidates
+from visionmill._learn.training.checkpoints import Metrics
+from visionmill._learn.training.learner import as_input
+from visionmill._learn.training.ranks import Ranks
+from visionmill._learn.training.trainable import Trainable
+from visionmill._loading.loader import Loader
+from visionmill._loading.relabelling import crowd_flags
+from visionmill._runtime.arrays import Array
+
+_THRESHOLDS = Thresholds(score=0.01)
+_MOST_PER_CLASS = 100
+_REPORTED = ("map", "map50", "map75", "mar")
+
+
+class _Objects(NamedTuple):
+    boxes: Array
+    classes: Array
+    crowds: Array
+    scores: Array
+
+
+def validate(model: Trainable, loader: Loader, ranks: Ranks) -> Metrics:
+    """Each picture counts once, on whichever rank."""
+    ranks.take_first_buffers(model)
+    model.eval()
+    pairs = []
+    for batch in loader:
+        with torch.no_grad():
+            outputs = model.detect(as_input(batch.images, ranks.device))
+        boxes, scores = (each.cpu().numpy() for each in outputs)
+        for row in np.flatnonzero(batch.valid):
+            table = batch.instances[row]
+            truth = _Objects(table.boxes, table.classes, crowd_flags(table), np.ones(len(table)))
+            pairs.append((truth, _found(boxes[row], scores[row], batch.sizes[row])))
+    pairs = [pair for own in ranks.gathered(pairs) for pair in own]
+    if not pairs:
+        return dict.fromkeys(_REPORTED)
+    truths, founds = map(_joined, zip(*pairs, strict=True))
+    figures, _ = score_boxes(truths, founds, len(loader.classes or ()), _MOST_PER_CLASS, 0.0)
+    return {name: figures[name] for name in _REPORTED}
+
+
+def _found(boxes: Array, scores: Array, size: Array) -> _Objects:
+    best = candidates(np.nan_to_num(boxes), np.nan_to_num(scores), _THRESHOLDS.score)
+    inside = best.boxes.astype(np.float64).clip(0, np.tile(size, 2))
+    rows = np.flatnonzero((inside[:, 2:] > inside[:, :2]).all(axis=1))
+    rows = rows[
+        suppress(inside[rows], best.scores[rows], best.numbers[rows], _THRESHOLDS.nms, None)
+    ]
+    return _Objects(inside[rows], best.numbers[rows], np.zeros(len(rows), bool), best.scores[rows])
+
+
+def _joined(pictures: Sequence[_Objects]) -> Boxes:
+    corners, classes, crowds, scores = map(np.concatenate, zip(*pictures, strict=True))
+    owners = np.repeat(np.arange(len(pictures)), [len(each.boxes) for each in pictures])
+    low, high = np.split(corners.astype(np.float64), 2, axis=1)
+    return Boxes(
+        owners, classes, np.hstack([low, high - low]), (high - low).prod(1), crowds, scores
+    )
