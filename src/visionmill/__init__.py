@@ -35,6 +35,8 @@ if _TYPE_CHECKING:
     from visionmill._jobs.previewing import preview as preview
     from visionmill._jobs.split.job import split as split
     from visionmill._jobs.windows.job import windows as windows
+    from visionmill._jobs.train.export import export as export
+    from visionmill._jobs.train.job import train as train
     from visionmill._loading.batch import Batch as Batch
     from visionmill._loading.loader import Loader as Loader
     from visionmill._loading.replay.pool import ReplayPool as ReplayPool
@@ -84,6 +86,8 @@ _HOMES = {
         "_jobs.previewing": "preview",
         "_jobs.split.job": "split",
         "_jobs.windows.job": "windows",
+        "_jobs.train.export": "export",
+        "_jobs.train.job": "train",
         "_loading.batch": "Batch",
         "_loading.loader": "Loader",
         "_loading.replay.pool": "ReplayPool",
