@@ -50,6 +50,7 @@ def look_at_all(
     looks: list[Look] = []
     tell, total = on_progress or (lambda done, total: None), len(reader.entries)
     tell(0, total)
+    _ = reader.catalogue  # it may take all the labels to make, so no worker should
     work = functools.partial(_look, reader, examine)
     with contextlib.closing(InChunks(executor, _SAMPLES_A_TASK).map(work, reader.entries)) as done:
         for look in done:

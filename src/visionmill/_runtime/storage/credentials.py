@@ -1,4 +1,4 @@
-"""How to reach S3, from the environment and AWS's own files."""
+"""How to reach a bucket, from the environment and AWS's own files."""
 
 from __future__ import annotations
 
@@ -8,19 +8,31 @@ import os
 from visionmill._runtime.errors import UsageError
 
 _KEYS = ("access_key_id", "secret_access_key", "session_token")
+_OTHER_ENDPOINTS = {
+    "gs": ("base_url", "GOOGLE_BASE_URL"),
+    "az": ("endpoint", "AZURE_STORAGE_ENDPOINT"),
+}
 
 
 def connection_settings(address: str) -> dict[str, str]:
-    """Keywords for obstore's `S3Store`. No request is made."""
+    """Keywords for obstore's store. No request is made."""
+    if address[:2] in _OTHER_ENDPOINTS:  # obstore reads the rest from the environment itself
+        keyword, variable = _OTHER_ENDPOINTS[address[:2]]
+        endpoint = _checked(os.environ.get(variable, "").strip(), variable, address)
+        return {keyword: endpoint} if endpoint else {}
     profile = _profile()
     endpoint = _variable("ENDPOINT_URL_S3", "ENDPOINT_URL", "ENDPOINT")
-    endpoint = endpoint or profile.get("endpoint_url", "")
-    if endpoint and (not endpoint.startswith(("http://", "https://")) or "@" in endpoint):
-        cause = "the endpoint must start with https:// or http://, and hold no password"
-        raise UsageError(f"{cause}; mend AWS_ENDPOINT_URL", file=address)
+    endpoint = _checked(endpoint or profile.get("endpoint_url", ""), "AWS_ENDPOINT_URL", address)
     region = _variable("REGION", "DEFAULT_REGION") or profile.get("region") or "us-east-1"
-    settings = {"endpoint": endpoint.rstrip("/"), "region": region, **_keys(profile, address)}
+    settings = {"endpoint": endpoint, "region": region, **_keys(profile, address)}
     return {name: value for name, value in settings.items() if value}
+
+
+def _checked(endpoint: str, variable: str, address: str) -> str:
+    if endpoint and (not endpoint.startswith(("http://", "https://")) or {*endpoint} & {*"@?"}):
+        cause = "the endpoint must start with https:// or http://, and hold no password"
+        raise UsageError(f"{cause}; mend {variable}", file=address)
+    return endpoint.rstrip("/")
 
 
 def _keys(profile: dict[str, str], address: str) -> dict[str, str]:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def is_remote(address: str) -> bool:
-    return address[:5].lower() == "s3://"
+    return address[:5].lower() in ("s3://", "gs://", "az://")
 
 
 def open_storage(address: str | os.PathLike[str]) -> LocalStorage | S3Storage:
@@ -27,11 +27,11 @@ def open_storage(address: str | os.PathLike[str]) -> LocalStorage | S3Storage:
         from visionmill._runtime.storage.s3 import S3Storage
 
         return S3Storage(path)
-    if path.startswith("s3:/"):
-        raise UsageError("give an s3:// address as text; a Path drops one of its slashes")
+    if is_remote(f"{path[:4]}/"):
+        raise UsageError(f"give the {path[:4]}/ address as text; a Path drops one of its slashes")
     if scheme := re.match(r"[A-Za-z][A-Za-z0-9+]+://", path):
         # The rest of such an address may hold a password.
-        cause = "only local folders and s3:// are supported; copy or mount the data"
+        cause = "only local folders, s3://, gs:// and az:// are supported; copy or mount the data"
         raise UsageError(cause, file=f"{scheme[0]}...")
     if not path:
         raise UsageError("the path is empty; give a folder")

@@ -42,7 +42,7 @@ class Relay:
                 reply = pickle.load(self._helper.stdout)
             except (OSError, EOFError, pickle.UnpicklingError):
                 cause = "the process that makes this worker's requests has ended"
-                raise VisionmillError(cause, file=f"s3://{self._name}") from None
+                raise VisionmillError(cause, file=self._name) from None
             except BaseException:  # its late reply would be taken for the next request's
                 self._helper.kill()
                 self._helper.stdout.close()

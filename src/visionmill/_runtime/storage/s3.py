@@ -1,4 +1,4 @@
-"""Objects in an S3 bucket, seen as files in folders."""
+"""Objects in a bucket of S3, Google Cloud Storage or Azure, seen as files in folders."""
 
 from __future__ import annotations
 
@@ -21,14 +21,17 @@ from visionmill._runtime.storage.lease import Lease, Lent
 FRESH_SECONDS = 2.0
 _FRESH_FACTOR = 20
 _MAX_KEY_BYTES = 1024
+_SIGNED = re.compile(r"[?&](sig|x-(amz|goog)-(signature|credential))=", re.IGNORECASE)
 _LOCK = f"{STATE_FOLDER}/lock"
 
 
 class S3Storage:
     def __init__(self, address: str) -> None:
-        self._name, _, path = address[len("s3://") :].partition("/")
-        if not re.fullmatch(r"[\w.-]+", self._name, re.ASCII):  # it may be a key, so is not shown
-            raise UsageError("an address is s3://BUCKET/FOLDER; credentials do not go in it")
+        scheme, (name, _, path) = address[:5].lower(), address[5:].partition("/")
+        # What is wrong with it may be a key, so it is not shown.
+        if not re.fullmatch(r"[\w.-]+", name, re.ASCII) or _SIGNED.search(path):
+            raise UsageError(f"an address is {scheme}BUCKET/FOLDER; credentials do not go in it")
+        self._name = scheme + name
         self._folder = posixpath.normpath(f"/{path.lstrip('/')}").lstrip("/")
         self.root = self.address()
         self._listed: dict[str, tuple[float, dict[str, Meta]]] = {}  # until when, and by path
@@ -42,7 +45,7 @@ class S3Storage:
         return _on_a_worker, (self.root, self._lease and self._lease.owner)
 
     def address(self, key: str = "") -> str:
-        return f"s3://{self._name}/{self._path(key)}".rstrip("/")
+        return f"{self._name}/{self._path(key)}".rstrip("/")
 
     def location(self, key: str = "") -> str:
         return self.address(key)
@@ -145,7 +148,9 @@ class S3Storage:
         if len(path.encode(errors="replace")) > _MAX_KEY_BYTES or re.search(
             "[\0-\x1f\x7f\ud800-\udfff]", path
         ):
-            cause = "S3 takes names of up to 1,024 bytes of printable Unicode; rename the file"
+            cause = (
+                "a bucket takes names of up to 1,024 bytes of printable Unicode; rename the file"
+            )
             raise OutputError(cause, file=self.address(key), kind="bad-name")
         return path
 
