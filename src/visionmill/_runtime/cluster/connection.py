@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import logging
 import os
 import re
+import secrets
 import shutil
 import signal
 import site
 import socket
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -19,7 +22,7 @@ from typing import Any
 
 import ray
 
-from visionmill._runtime.errors import UsageError
+from visionmill._runtime.errors import UsageError, VisionmillError
 from visionmill._runtime.executors import usable_cores
 
 LOCAL = "local"
@@ -44,6 +47,7 @@ def connect(address: str | None, workers: int | None) -> bool:
     with _connecting:
         if not ray.is_initialized():
             _joined = None
+            _print_to_stderr()
             with _keeping_signals():
                 _join(address) if address else _start_locally(workers or usable_cores())
             _joined = address or LOCAL
@@ -53,24 +57,40 @@ def connect(address: str | None, workers: int | None) -> bool:
         return _joined == LOCAL
 
 
+@functools.cache
+def _print_to_stderr() -> None:
+    """Ray tells of a lost node on standard output, where a command's JSON goes."""
+    if show := getattr(ray._private.worker, "print_worker_logs", None):
+        ray._private.worker.print_worker_logs = lambda logs, _, *rest: show(logs, sys.stderr, *rest)
+
+
 def _join(address: str) -> None:
     host, _, port = address.rpartition(":")
     try:
         if host:  # Ray itself would go on trying for many minutes
             socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_ANSWER).close()
         ray.init(address, **_QUIET)
-    except (OSError, OverflowError, RuntimeError) as error:
+    except Exception as error:  # also another version of Ray, or a token that is refused
         cause = f"cannot join a Ray cluster at {address}: {str(error).rstrip('.')}"
         advice = "check the address, and run this on one of its nodes"
         raise UsageError(f"{cause}; {advice}", kind="no-cluster") from error
 
 
-def _start_locally(cores: int) -> None:
-    # Even with reporting off, Ray asks three clouds' metadata services where it runs, unless it
-    # finds this file in its home folder. Workers are given the real home with their work.
+@functools.cache
+def _home_for_ray() -> str:
+    """Workers are given the real home with their work."""
     home = tempfile.mkdtemp(prefix="visionmill-ray-")
     atexit.register(shutil.rmtree, home, ignore_errors=True)
+    # Without this file Ray asks three clouds' metadata services, even with reporting off.
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    Path(home, ".ray").mkdir(0o700)  # Ray would make a token too, and say so
+    Path(home, ".ray", "auth_token").touch(0o600)
+    Path(home, ".ray", "auth_token").write_text(secrets.token_hex(32))
+    return home
+
+
+def _start_locally(cores: int) -> None:
+    home = _home_for_ray()
     variables = {
         "HOME": home,
         "USERPROFILE": home,
@@ -92,6 +112,9 @@ def _start_locally(cores: int) -> None:
                 _node_ip_address="127.0.0.1",
                 **_QUIET,
             )
+    except Exception as error:  # a start that times out is of no narrower kind
+        cause = f"a local Ray did not start: {error} Run again, or leave --executor ray out"
+        raise VisionmillError(cause, kind="no-cluster") from error
     finally:
         constants.ENABLE_RAY_CLUSTER = was_enabled
 
