@@ -71,7 +71,7 @@ class Storing:
 
         return pack(
             Dataset(reader, reader.entries), self.output.address(), workers=self.workers,
-            strict=self.strict, executor=self.executor, stop=self.stop,
+            strict=self.strict, executor=self.executor, address=self.address, stop=self.stop,
             on_progress=self.on_progress,
         )  # fmt: skip
 
