@@ -9,6 +9,7 @@ import visionmill as vm
 from visionmill._cli import process
 from visionmill._cli import report as printing
 from visionmill._cli.options import (
+    Address,
     Debug,
     Executor,
     Json,
@@ -51,6 +52,7 @@ def check(
     ignore_relations: IgnoreRelations = None,
     workers: Workers = None,
     executor: Executor = "auto",
+    address: Address = None,
     json: Json = False,
     debug: Debug = False,
     **reading: Any,
@@ -61,7 +63,7 @@ def check(
         result = vm.check(
             src, report=report, csv=csv, group=group, group_by_folder=bool(group_by_folder),
             ignore_relations=ignore_relations or (), workers=workers, executor=executor,
-            on_progress=on_progress, **reading,
+            address=address, on_progress=on_progress, **reading,
         )  # fmt: skip
     table = {"samples": f"{result.samples:,} ({printing.largest(result.splits)})"}
     for severity in ("error", "warning"):

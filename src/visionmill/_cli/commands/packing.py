@@ -7,6 +7,7 @@ from typer import Argument, Option
 import visionmill as vm
 from visionmill._cli import process, report
 from visionmill._cli.options import (
+    Address,
     Debug,
     Executor,
     Json,
@@ -32,6 +33,7 @@ def pack(
     strict: Strict = False,
     workers: Workers = None,
     executor: Executor = "auto",
+    address: Address = None,
     json: Json = False,
     debug: Debug = False,
     **reading: Any,
@@ -41,8 +43,8 @@ def pack(
     with process.stop_on_signals() as stop, report.progress_bar() as on_progress:
         result = vm.pack(
             src, out, decoded=decoded, max_size=max_size, shard_mb=shard_mb, append=append,
-            force=force, strict=strict, workers=workers, executor=executor, stop=stop,
-            on_progress=on_progress, **reading,
+            force=force, strict=strict, workers=workers, executor=executor, address=address,
+            stop=stop, on_progress=on_progress, **reading,
         )  # fmt: skip
     summary = f"{report.tally(result)}."
     if result.samples:
