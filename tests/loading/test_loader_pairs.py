@@ -144,6 +144,12 @@ def test_a_cache_holds_a_shared_picture_once_and_changes_no_byte(cache, tmp_path
         assert loader.stats().cache_bytes < 7 * 96 * 64 * 3 / 3  # they are held halved
 
 
+def test_a_raw_recipes_sensors_reach_the_batch():
+    (batch,) = vm.Loader([vm.Sample.from_arrays(noise(0))], vm.Recipe([ops.Unprocess()]), 2)
+    assert isinstance(batch.sensors[0], Sensor) and batch.sensors[1] is None
+    assert next(iter(vm.Loader([pair(0)]))).views["first"].sensors is None
+
+
 def test_no_cache_halves_a_raw_picture(tmp_path):
     recipe, data = vm.Recipe([ops.Resize(size=12)]), Files(1, sensor=Sensor(pattern="RGGB"))
     loader = vm.Loader(data, recipe, 1, cache="disk", cache_dir=tmp_path, workers=0)

@@ -105,8 +105,8 @@ class Batch:
         # A batch of nothing but blank rows must still have the kinds of label that others have.
         semantic, depth = (m if m is None else m[:0] for m in (model.semantic, model.depth))
         blank = Row("", self._frame, model.instances[:0], {}, semantic, depth, None, None, None)
-        if model.camera is not None:  # one that can be inverted, so that no loss becomes NaN
-            blank = blank._replace(camera=Camera(np.eye(3)))
+        if any(row.camera for row in (model, *rows) if row):
+            blank = blank._replace(camera=Camera(np.eye(3)))  # NaN would reach a masked loss
         self._has_sensors = model.sensor is not None
         self._rows = [row or blank for row in rows]
         self.valid = np.array([row is not None for row in rows])

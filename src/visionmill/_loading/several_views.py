@@ -8,6 +8,8 @@ import numpy as np
 
 from visionmill._loading import forms
 from visionmill._loading.batch import Batch, Links, sheet_of
+from visionmill._model.link_drawing import draw_link
+from visionmill._model.links import Link
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.errors import UsageError
 
@@ -62,7 +64,16 @@ class SeveralViews(Batch):
         return arrays | {"views": views}
 
     def _tiles(self, at: int, longest_side: int) -> list[Array]:
-        return [view._tile(at, longest_side) for view in self.views.values()]
+        tiles = [view._tile(at, longest_side) for view in self.views.values()]
+        for name, links in self.links.items():
+            width, height = self.views[links.source].sizes[at]
+            values, is_flow = links.values[at], links.baselines is None
+            if is_flow and self._shape.layout == "NCHW":
+                values = values.transpose(1, 2, 0)
+            maps = (each[:height, :width].copy() for each in (values, links.valid[at]))
+            link = Link("flow" if is_flow else "disparity", links.source, links.target, *maps)
+            tiles.append(draw_link(name, link, longest_side))
+        return tiles
 
 
 class Windows(SeveralViews):
