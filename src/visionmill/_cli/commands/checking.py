@@ -35,7 +35,7 @@ IgnoreRelations = Annotated[
 ]
 _LEFT_OUT = {
     "variant": "variants of pictures in val or test, which hold only originals",
-    "gap": "frames between the blocks of a clip",
+    "gap": "frames or windows between the blocks of a clip",
     "joins-splits": "new pictures that are related to several splits",
 }
 
@@ -87,7 +87,8 @@ def split(
     group_by_folder: GroupByFolder = None,
     ignore_relations: IgnoreRelations = None,
     gap: Annotated[
-        int | None, Option(metavar="FRAMES", help="Left out where a clip is cut; 12 by default.")
+        int | None,
+        Option(metavar="FRAMES", help="Left out where a clip is cut; 12, or 0 for windows."),
     ] = None,
     keep_variants: Annotated[
         bool | None,
