@@ -111,7 +111,9 @@ def test_a_bucket_is_synced_as_the_run_goes_and_loses_nothing(bucket, monkeypatc
         assert work.keys() == ["big/1", "big/2", "log"] and not (work.path / "big").exists()
         assert work.fetch("big/2").read_text() == "old big/2"
         work.fetch("big/2").unlink()
-        write(work.path, {"new": "one", "half.tmp": "", ".hidden/a": ""})
+        write(
+            work.path, {"new": "one", "half.tmp": "", "model.ckpt-1_temp/part": "", ".hidden/a": ""}
+        )
         wait_for(lambda: objects(bucket).get("run/new") == b"one")
         with pytest.raises(vm.UsageError, match="another run"), working_folder(run):
             pass

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import re
 import shutil
 import stat
 import threading
@@ -17,6 +18,8 @@ from visionmill._runtime.storage import LocalStorage, Storage, is_hidden, open_s
 from visionmill._runtime.storage.credentials import connection_settings
 
 _PIECE = 16 << 20
+# Ours, and those that TensorFlow writes a checkpoint under before it renames them.
+_SCRATCH = re.compile(r"\.tmp[0-9a-f]*$|\.tempstate[0-9]*$|ckpt-[0-9]+_temp")
 _Stamp = tuple[int, int, int]  # when it was written, its size, and which file it is
 
 
@@ -62,9 +65,9 @@ class WorkingFolder:
 
     def _changed(self) -> Iterator[tuple[_Stamp, str]]:
         for folder, folders, names in os.walk(self.path):
-            folders[:] = [name for name in folders if not is_hidden(name)]
+            folders[:] = [name for name in folders if not _is_scratch(name)]
             for name in names:
-                if not (is_hidden(name) or name.endswith(".tmp") or ".tempstate" in name):
+                if not _is_scratch(name):
                     path = Path(folder, name)
                     with contextlib.suppress(FileNotFoundError):
                         status, key = path.lstat(), path.relative_to(self.path).as_posix()
@@ -184,6 +187,10 @@ def _empty_mirror(address: str) -> str:
 
 def _files(storage: Storage) -> list[str]:
     return [f"{folder}/{name}".lstrip("/") for folder, names in storage.walk() for name in names]
+
+
+def _is_scratch(name: str) -> bool:
+    return is_hidden(name) or bool(_SCRATCH.search(name))
 
 
 def _stamp(status: os.stat_result) -> _Stamp:
