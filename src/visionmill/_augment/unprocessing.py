@@ -47,7 +47,7 @@ def draw_camera(random: KeyedRandom) -> dict[str, object]:
 
 
 def draw_read_noise(shot: float, random: KeyedRandom) -> float:
-    return shot**2.18 * math.exp(1.20 + random.gauss(0, 0.26))
+    return math.pow(shot, 2.18) * math.exp(1.20 + random.gauss(0, 0.26))
 
 
 def unprocessed(image: Array, sensor: Sensor, seed: int, clip: bool) -> Array:

@@ -33,6 +33,10 @@ def read_header(content: bytes) -> tuple[Size, int, str]:
     return (page.imagewidth, page.imagelength), orientation if 1 <= orientation <= 8 else 1, colour
 
 
+def band_count(content: bytes) -> int:
+    return int(_first_page(content).samplesperpixel)
+
+
 def decode(content: bytes) -> Array:
     """The first page as stored, not turned."""
     import tifffile

@@ -15,7 +15,9 @@ _BISECTIONS = 14
 
 
 def inverse_gains(sensor: Sensor) -> Array:
-    return np.array([1 / sensor.red_gain, 1, 1 / sensor.blue_gain]) / sensor.rgb_gain
+    return np.array(
+        [1 / (gain * sensor.rgb_gain) for gain in (sensor.red_gain, 1, sensor.blue_gain)]
+    )
 
 
 def highlight_share(mean: Array) -> Array:

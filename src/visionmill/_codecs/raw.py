@@ -1,0 +1,195 @@
+"""Linear pictures: camera files, `.npy`, and PNG or TIFF taken as a sensor's counts.
+
+Those that we write carry a note with their sensor: in a PNG's first text chunk, or after a
+`.npy` file's array, where NumPy does not look.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import cv2
+import numpy as np
+
+from visionmill._codecs import camera, npy, tiff
+from visionmill._codecs.levels import LevelsError, RawReading, normalised
+from visionmill._codecs.pictures import EncodedPicture, file_type_of_name, upright
+from visionmill._runtime.arrays import Array, Size, white
+from visionmill._runtime.errors import InputError
+
+NOTE_VERSION = 1
+_KEYWORD = b"visionmill-raw\0"
+_AFTER_IHDR = 33
+_NOTE_AT = _AFTER_IHDR + 8
+_PNG_COLOUR_TYPE_AT = 25
+_MAX_NOTE_BYTES = 1 << 12
+_SWAP_RED_AND_BLUE = {3: cv2.COLOR_RGB2BGR, 4: cv2.COLOR_RGBA2BGRA}
+
+
+def says_it_is_raw(content: bytes, name: str) -> bool:
+    return (
+        content.startswith(_KEYWORD, _NOTE_AT)
+        or content.startswith(npy.MAGIC)
+        or file_type_of_name(name) in ("camera", "npy")
+    )
+
+
+class RawPicture(EncodedPicture):
+    """It decodes to float32: a flat mosaic, a packed one, or three bands.
+
+    sensor: the values of its `Sensor`.
+    may_be_mosaic: it has one band and no pattern was given, so it is read as grey.
+    camera_frame: the left, top, right and bottom of what the camera's own JPEG shows.
+    """
+
+    is_raw = True
+
+    def __init__(self, content: bytes, file: str, reading: RawReading) -> None:
+        self.raw, self.may_be_mosaic = reading, False
+        self.sensor: Mapping[str, Any] = {}
+        self.camera_frame: tuple[int, int, int, int] | None = None
+        super().__init__(content, file, "stored")
+
+    def check_ending(self) -> None:
+        if self.file_type in ("png", "tiff"):  # the others have been read to their end
+            super().check_ending()
+
+    def decode(self) -> Array:
+        with self._blaming_the_file():
+            try:
+                pixels = self._normalised()
+            except LevelsError as error:
+                cause = f"{error}; give white_level or --white-level, such as 4095, 24bit or 99%"
+                raise InputError(cause, file=self.file, kind="raw-levels") from None
+        if self.sensor.get("pattern") is None:
+            pixels = pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels
+        elif pixels.shape[2] == 4 and self.orientation >= 5:
+            pixels = pixels[:, :, [0, 2, 1, 3]]  # rows become columns, so the greens change places
+        return np.ascontiguousarray(upright(pixels, self.orientation))
+
+    def _normalised(self) -> Array:
+        if self.file_type == "camera":
+            shot = self._exposure
+            return normalised(shot.values, self.raw, shot.black, shot.white)
+        if self.file_type == "npy":
+            counts = npy.decode(self.content, npy.read_header(self.content))
+        else:
+            counts = np.atleast_3d(self._decode_stored())[:, :, : self._bands]
+        if counts.shape != (*self.stored_size[::-1], self._bands):
+            raise ValueError("its header and its pixels differ in size")
+        return normalised(counts, self.raw)
+
+    def _type_of_content(self) -> str:
+        if self.content.startswith(npy.MAGIC):
+            return "npy"
+        named = file_type_of_name(self.file)
+        try:
+            found = super()._type_of_content()
+        except ValueError:
+            if not self.content or self.content.startswith(b"version https://git-lfs"):
+                raise
+            found = None
+        if named == "camera" and found in (None, "tiff"):
+            return "camera"
+        if found is None:
+            raise ValueError("it is not a camera's file, a NumPy array, PNG or TIFF")
+        if found not in ("png", "tiff"):
+            cause = f"a {found.upper()} file cannot hold RAW data; open it without the RAW options"
+            raise InputError(cause, file=self.file, kind="not-raw")
+        return found
+
+    def _read_header(self) -> tuple[Size, int, str]:
+        if self.file_type == "camera":
+            return self._read_camera()
+        if self.file_type == "npy":
+            header = npy.read_header(self.content)
+            if header.end > len(self.content):
+                raise ValueError(f"it is cut off: shape {header.shape} needs {header.end:,} bytes")
+            height, width, bands = header.picture_shape
+            size, orientation, colour = (width, height), 1, tiff.BANDS
+            note = self.content[header.end : header.end + _MAX_NOTE_BYTES]
+        else:
+            size, orientation, colour = super()._read_header()
+            bands, note = self._stored_bands(colour), _png_note(self.content)
+        if note.startswith(_KEYWORD):
+            self.raw, self.sensor = RawReading(), _read_note(note, self.file)
+            self._bands = bands
+        else:
+            has_alpha = colour in ("LA", "RGBA") and not (bands == 4 and self.raw.bayer)
+            self._bands = bands - has_alpha
+            self._take_pattern(size, orientation)
+        return size, orientation, colour
+
+    def _stored_bands(self, colour: str) -> int:
+        if self.file_type == "tiff" and colour == tiff.BANDS:
+            return tiff.band_count(self.content)
+        is_grey_with_alpha = self.file_type == "png" and self.content[_PNG_COLOUR_TYPE_AT] == 4
+        if colour in ("P", "1") or is_grey_with_alpha:
+            raise ValueError("a palette, single bits or grey with alpha cannot be RAW data")
+        return {"RGB": 3, "RGBA": 4, "LA": 2}.get(colour, 1)
+
+    def _take_pattern(self, size: Size, orientation: int) -> None:
+        bands, bayer = self._bands, self.raw.bayer
+        self.may_be_mosaic = bands == 1 and bayer is None
+        pattern = "RGGB" if bands == 4 and bayer is None else None if bayer == "none" else bayer
+        if bands not in ((1, 3) if pattern is None else (1, 4)):
+            due = "1, or 4 if packed" if pattern else "3, or 1"
+            cause = f"it has {bands} bands, but with bayer={bayer} a RAW picture has {due}"
+            raise InputError(cause, file=self.file, kind="not-raw")
+        if pattern is not None:
+            sites = (2, 2) if bands == 4 else size
+            self.sensor = {"pattern": _turned(pattern, sites, orientation), "packed": bands == 4}
+
+    def _read_camera(self) -> tuple[Size, int, str]:
+        shot = self._exposure = camera.read(self.content)
+        size, turn = (shot.values.shape[1], len(shot.values)), shot.orientation
+        self.sensor = shot.colour | {"pattern": shot.pattern and _turned(shot.pattern, size, turn)}
+        if shot.crop is not None:
+            x, y, width, height = shot.crop
+            across, down = (x, size[0] - x - width), (y, size[1] - y - height)
+            if turn >= 5:
+                across, down, width, height = down, across, height, width
+            x, y = across[turn in (2, 3, 6, 7)], down[turn in (3, 4, 7, 8)]
+            self.camera_frame = x, y, x + width, y + height
+        return size, turn, tiff.BANDS
+
+
+def encode_raw(image: Array, sensor: Mapping[str, Any], file_type: str) -> bytes:
+    """As float32 `npy` or 16-bit `png`, with the sensor's values in a note."""
+    note = _KEYWORD + json.dumps({"version": NOTE_VERSION, "sensor": sensor}).encode()
+    if file_type == "npy":
+        return npy.encode(np.divide(image, np.float32(white(image)), dtype=np.float32)) + note
+    rows = image.reshape(len(image), -1)
+    counts = cv2.addWeighted(rows, 65535 / white(image), rows, 0, 0, dtype=cv2.CV_16U)
+    counts = counts.reshape(image.shape)
+    if swap := _SWAP_RED_AND_BLUE.get(image.shape[2]):
+        counts = cv2.cvtColor(counts, swap)
+    content, chunk = bytes(cv2.imencode(".png", counts)[1]), b"tEXt" + note
+    framed = struct.pack(">I", len(note)) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    return content[:_AFTER_IHDR] + framed + content[_AFTER_IHDR:]
+
+
+def _png_note(content: bytes) -> bytes:
+    length = int.from_bytes(content[_AFTER_IHDR : _AFTER_IHDR + 4], "big")
+    return content[_NOTE_AT : _NOTE_AT + min(length, _MAX_NOTE_BYTES)]
+
+
+def _read_note(note: bytes, file: str) -> Mapping[str, Any]:
+    try:
+        stored = json.loads(note[len(_KEYWORD) :])
+        if stored["version"] == NOTE_VERSION:
+            return dict(stored["sensor"])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise ValueError("the note of its sensor is damaged") from None
+    raise InputError("the note of its sensor is of a later version; upgrade visionmill", file=file)
+
+
+def _turned(pattern: str, size: Size, orientation: int) -> str:
+    """A mirror brings the far edge's sites first, so the result depends on the sides' parity."""
+    cell = np.array(list(pattern)).reshape(2, 2, 1)
+    sites = np.tile(cell, (2, 2, 1))[: 2 + size[1] % 2, : 2 + size[0] % 2]
+    return "".join(upright(sites, orientation)[:2, :2].ravel())

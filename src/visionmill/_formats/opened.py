@@ -1,0 +1,59 @@
+"""A dataset's picture file, opened as the reading options say."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from visionmill._codecs.levels import RawReading
+from visionmill._codecs.pictures import AbsentPicture, EncodedPicture
+from visionmill._codecs.raw import RawPicture, says_it_is_raw
+from visionmill._formats.base import ReadOptions
+from visionmill._geometry import matrices
+from visionmill._geometry.chain import Chain
+from visionmill._geometry.moves import Warp
+from visionmill._model.developing import for_display
+from visionmill._model.sensor import Sensor
+from visionmill._runtime.arrays import Array, Size
+from visionmill._runtime.errors import InputError, Problem, warning
+
+
+class Opened(NamedTuple):
+    picture: EncodedPicture | AbsentPicture
+    sensor: Sensor | None = None
+    problems: tuple[Problem, ...] = ()
+
+
+def open_picture(content: bytes, file: str, options: ReadOptions) -> Opened:
+    if options.raw_reading is None and not says_it_is_raw(content, file):
+        return Opened(EncodedPicture(content, file, options.pixels))
+    in_8_bits = options.pixels == "rgb8"
+    kind = _Developed if in_8_bits else RawPicture
+    picture = kind(content, file, options.raw_reading or RawReading())
+    try:
+        sensor = Sensor._from_stored(picture.sensor)
+    except InputError as error:
+        raise InputError(error.cause, file=file, kind="broken-picture") from None
+    cause = "its one band is read as grey; give --bayer its pattern if it is a mosaic, else none"
+    problems = (warning("no-bayer-pattern", file, cause),) if picture.may_be_mosaic else ()
+    return Opened(picture, None if in_8_bits else sensor, problems)
+
+
+def from_camera_frame(picture: EncodedPicture | AbsentPicture, stated: Size | None) -> Chain | None:
+    """For labels drawn on a camera's JPEG, which leaves out a rim of the sensor: their move."""
+    if not isinstance(picture, RawPicture) or picture.camera_frame is None:
+        return None
+    left, top, right, bottom = picture.camera_frame
+    if stated != (right - left, bottom - top) or stated == picture.size:
+        return None
+    return Chain(stated, [Warp(matrices.translation(left, top), picture.size)])
+
+
+class _Developed(RawPicture):
+    """Linear values in 8 bits would be ruined, so those who ask for 8 bits get sRGB."""
+
+    def __init__(self, content: bytes, file: str, reading: RawReading) -> None:
+        super().__init__(content, file, reading)
+        self._mode = "rgb8"
+
+    def decode(self) -> Array:
+        return for_display(super().decode(), Sensor._from_stored(self.sensor))
