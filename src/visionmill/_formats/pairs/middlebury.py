@@ -89,7 +89,9 @@ def _flow_pair(folders: Folders, folder: str, frames: Sequence[File], flow: File
 
 def _file(folders: Folders, folder: str, name: str, mark: str = "") -> File:
     """A variant is a scene of its own. A source that is one scene lends it its name."""
-    found = _RIGOUR.fullmatch(folder or folders.own_name.lstrip(".") or "scene")
+    found = _RIGOUR.fullmatch(
+        folder or folders.own_name.removesuffix(".zip").lstrip(".") or "scene"
+    )
     assert found
     return File(path(folder, name), (found[1] + mark, f"{found[2] or ''}/{name}"))
 

@@ -7,16 +7,17 @@ from collections.abc import Iterator, Sequence
 
 from visionmill._formats.pairs.pair import File, Folders, Pair, following, path
 
+_PASSES = ("clean", "final")
 _FRAME = re.compile(r"frame_(\d{1,9})\.(png|flo)")
 
 
-def pairs(folders: Folders, passes: Sequence[str] = ("clean", "final")) -> Iterator[Pair]:
-    tree = folders.source.tree
+def pairs(folders: Folders, passes: Sequence[str] = _PASSES) -> Iterator[Pair]:
+    tree, has_flow = folders.source.tree, "flo" in folders.source.by_extension
     for folder, names in tree.items():
         above, _, scene = folder.rpartition("/")
         part, _, name = above.rpartition("/")
-        # Without flow, a folder `clean` alone may be a class.
-        if name in passes and (path(part, "flow") in tree or path(part, "final") in tree):
+        # Without any flow, a folder `clean` or `final` alone may hold anything.
+        if name in passes and (has_flow or all(path(part, each) in tree for each in _PASSES)):
             frames, flows = _numbers(names), _numbers(tree.get(path(part, "flow", scene), ()))
             starts = flows | {number for number in frames if following(number) in frames}
             yield from (_pair(folders, part, name, scene, number) for number in sorted(starts))

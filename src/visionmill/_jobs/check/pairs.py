@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from visionmill._runtime.errors import InputError, warning
 UNTOLD_RELATIONS = ("clips", "scenes", "variants")
 _PIXELS, _FEWEST_PIXELS = 20_000, 200
 _LEAST_DETAIL = 0.002  # a standard deviation, as a share of white
-_GOOD_MATCH, _POOR_MATCH, _CLEARLY_BETTER = 0.45, 0.25, 0.2  # correlations
+_PERFECT_MATCH, _GOOD_MATCH, _POOR_MATCH = 0.97, 0.45, 0.25  # correlations
 _FACTORS = (2, 4, 8, 16, 20, 64, 256)  # pyramid levels, FlowNet's divisor and KITTI's steps
 
 
@@ -99,15 +99,29 @@ def _verdict(sample: Sample, link: Link, details: dict[str, Array]) -> tuple[boo
         return _correlation(seen, _values_at(details[link.target], starts + moved))
 
     own = match(moves)
-    if own > 1 - _CLEARLY_BETTER:
+    if own > _PERFECT_MATCH:
         return None
     best, how = max((match(moved), how) for how, moved in _mistakes(moves, link.kind))
     still = match(moves * 0)
-    if best > max(_GOOD_MATCH, own + _CLEARLY_BETTER, still + _CLEARLY_BETTER / 4):
+    factor = _best_factor(lambda factor: match(moves * factor))
+    if _beats(scaled := match(moves * factor), best, 0.1):
+        best, how = scaled, f"multiplied by {factor:.2f}, so its scale is wrong"
+    if best > _GOOD_MATCH and _beats(best, own, 0.4) and _beats(best, still, 0.2):
         return True, f"they match by {own:.2f} as it is, and by {best:.2f} {how}"
-    if own < _POOR_MATCH or still > own + _CLEARLY_BETTER:
+    if own < _POOR_MATCH or _beats(still, own, 0.4):
         return False, f"they match by only {own:.2f}; see whether it belongs to these pictures"
     return None
+
+
+def _beats(match: float, other: float, share: float) -> bool:
+    """By a share of what the other lacks, since under a small motion even wrong flow fits well."""
+    return match > other + share * (1 - other)
+
+
+def _best_factor(match: Callable[[float], float]) -> float:
+    """From 1/4 to 4: a map that was resized without its values may be off by any."""
+    rough = max(np.geomspace(1 / 4, 4, 41).tolist(), key=match)
+    return float(max((rough * np.linspace(0.97, 1.03, 7)).tolist(), key=match))
 
 
 def _mistakes(moves: Array, kind: str) -> Iterator[tuple[str, Array]]:
