@@ -37,6 +37,10 @@ _READING = {
     "task": (str, "detect|segment|obb|pose", "Which labels to take, and what YOLO rows hold."),
     "label_frame": (str, "upright|stored", "How EXIF-turned pictures were labelled."),
     "voc_origin": (int, "1|0", "The number of the first pixel in VOC files."),
+    "raw": (bool, None, "Read PNG and TIFF as linear counts, and prefer RAW files to JPEG."),
+    "bayer": (str, "RGGB|GRBG|GBRG|BGGR|none", "The pattern of RAW mosaics."),
+    "black_level": (float, "COUNT", "The RAW value that becomes 0."),
+    "white_level": (str, "COUNT|14bit|99%", "The RAW value that becomes 1."),
 }
 
 
@@ -49,7 +53,9 @@ def reads_a_dataset(command: Callable[..., int]) -> Callable[..., int]:
             name,
             inspect.Parameter.KEYWORD_ONLY,
             default=None,
-            annotation=Annotated[kind | None, Option(metavar=metavar, help=text)],
+            annotation=Annotated[
+                kind | None, Option(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
+            ],
         )
         for name, (kind, metavar, text) in _READING.items()
     ]

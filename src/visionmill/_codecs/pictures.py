@@ -23,11 +23,17 @@ MAX_PICTURE_BYTES = 2000 << 20
 # "rgb8": the same, in 8 bits. "stored": the file's own bands.
 PixelMode = Literal["rgb", "rgb8", "stored"]
 
+_CAMERA_ENDINGS = "dng cr2 cr3 crw nef nrw arw sr2 srf raf orf rw2 pef srw 3fr iiq rwl erf mrw"
+RAW_TYPES = ("camera", "npy")
+# A dataset's pictures, by their ending. Those of `RAW_TYPES` are read by `RawPicture` alone.
 FILE_TYPES = {
+    **dict.fromkeys(_CAMERA_ENDINGS.split(), "camera"),
+    "npy": "npy",
     **dict.fromkeys(("jpg", "jpeg", "jfif", "jpe", "mpo"), "jpeg"),
     **dict.fromkeys(("tif", "tiff"), "tiff"),
     **{name: name for name in ("png", "webp", "bmp")},
 }
+_ONLY_IN_A_DATASET = "camera files and .npy arrays are not taken here; `augment` makes them PNG"
 _EXIF_ORIENTATION = 0x0112
 _PNG_BIT_DEPTH_AT = 24
 _ENDINGS = (b"\xff\xd9", b"IEND\xaeB`\x82")
@@ -40,12 +46,14 @@ def file_type_of_name(name: str) -> str | None:
 class EncodedPicture:
     """A picture file whose header has been read. The content decides its type, not the name."""
 
+    is_raw = False
+
     def __init__(self, content: bytes, file: str, mode: PixelMode = "rgb") -> None:
         self.content = content
         self.file = file
         self._mode = mode
         with self._blaming_the_file():
-            self.file_type = _file_type_of_content(content)
+            self.file_type = self._type_of_content()
             self.stored_size, self.orientation, self._colour = self._read_header()
         width, height = self.stored_size
         if not within_size_limit(self.stored_size):
@@ -77,6 +85,12 @@ class EncodedPicture:
         if self._mode == "rgb8":
             pixels = to_8_bits(pixels)
         return np.ascontiguousarray(upright(pixels, self.orientation))
+
+    def _type_of_content(self) -> str:
+        found = _file_type_of_content(self.content)
+        if found == "tiff" and not self.is_raw and file_type_of_name(self.file) == "camera":
+            raise ValueError(_ONLY_IN_A_DATASET)  # its first page would be a thumbnail
+        return found
 
     def _open(self) -> Image.Image:
         return _pillow_reader(self.file_type)(io.BytesIO(self.content))  # type: ignore[no-any-return]
@@ -146,6 +160,8 @@ def encode_picture(image: Array, file_type: str, quality: int) -> bytes:
     bands = image.shape[2]
     if file_type == "tiff":
         return tiff.encode(image)
+    if file_type in RAW_TYPES:
+        raise RecipeError("this picture cannot be a camera file or .npy; name it .png or .jpg")
     types = (np.uint8, np.uint16) if file_type == "png" else (np.uint8,)
     if image.dtype not in types or bands not in (1, 3):
         raise RecipeError(f"a {file_type} file cannot hold {bands} bands of {image.dtype}")
@@ -170,6 +186,8 @@ def _file_type_of_content(content: bytes) -> str:
         return "bmp"
     if content.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
         return "tiff"
+    if content.startswith(b"\x93NUMPY"):
+        raise ValueError(_ONLY_IN_A_DATASET)
     if content.startswith(b"version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer, which `git lfs pull` turns into the picture")
     raise ValueError("it is not JPEG, PNG, WebP, BMP or TIFF" if content else "it is empty")

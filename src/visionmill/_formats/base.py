@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypedDict, get_args
 
+from visionmill._codecs.levels import RawReading
 from visionmill._codecs.pictures import AbsentPicture, EncodedPicture, PixelMode
 from visionmill._model.sample import Sample
 from visionmill._runtime.errors import Problem, UsageError, suggest
@@ -33,20 +34,37 @@ class Reading(TypedDict, total=False):
     task: Task | None
     label_frame: LabelFrame
     voc_origin: int
+    raw: bool
+    bayer: str | None
+    black_level: float | None
+    white_level: float | str | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class ReadOptions:
     pixels: PixelMode = "rgb"
     label_frame: LabelFrame = "upright"
     task: Task | None = None
     # What follows says where samples are found, or concerns one format; see `Reader.settings`.
-    format: str | None = field(default=None, repr=False)
-    images: str | os.PathLike[str] | None = field(default=None, repr=False)
-    voc_origin: int = field(default=1, repr=False)
-    still_arriving: bool = field(default=False, repr=False)  # so what is missing may yet come
+    format: str | None = None
+    images: str | os.PathLike[str] | None = None
+    voc_origin: int = 1
+    still_arriving: bool = False  # so what is missing may yet come
+    raw: bool = False
+    bayer: str | None = None
+    black_level: float | None = None
+    white_level: float | str | None = None
+    raw_reading: RawReading | None = field(default=None, init=False)  # the four above, checked
+
+    def __repr__(self) -> str:
+        """It enters the ledger's digest, so an option that is not used leaves no trace."""
+        usual = f"pixels={self.pixels!r}, label_frame={self.label_frame!r}, task={self.task!r}"
+        return f"ReadOptions({usual}{f', {self.raw_reading}' if self.raw_reading else ''})"
 
     def __post_init__(self) -> None:
+        given = self.bayer, self.black_level, self.white_level
+        if self.raw or given != (None, None, None):
+            object.__setattr__(self, "raw_reading", RawReading.of(*given))
         for name, kind in (("pixels", PixelMode), ("label_frame", LabelFrame), ("task", Task)):
             value = getattr(self, name)
             if value not in get_args(kind) and (name, value) != ("task", None):

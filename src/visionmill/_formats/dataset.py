@@ -90,6 +90,10 @@ def open(
     label_frame: LabelFrame = "upright",
     task: Task | None = None,
     voc_origin: int = 1,
+    raw: bool = False,
+    bayer: str | None = None,
+    black_level: float | None = None,
+    white_level: float | str | None = None,
 ) -> Dataset:
     """Open a dataset by its folder, a label file, or a .zip of it, on disk or at `s3://`.
 
@@ -101,8 +105,16 @@ def open(
     label_frame: `stored` if labels were drawn on pictures as stored, ignoring their EXIF turn.
     task: `detect` keeps only boxes; `segment`, `obb` or `pose` says what long YOLO rows hold.
     voc_origin: 0 for VOC files whose corners count from 0, and not from 1 as VOC's own do.
+    raw: take PNG and TIFF files as a sensor's linear counts, and a RAW file in place of a picture
+        of the same name. Each of the next three implies it.
+    bayer: the pattern of mosaics whose files do not give it, such as `RGGB`; `none` for grey.
+    black_level, white_level: the counts that become 0 and 1. White may also be a bit depth, as in
+        `14bit`, or a percentile of each picture, as in `99%`.
     """
-    options = ReadOptions(pixels, label_frame, task, format, images, voc_origin)
+    options = ReadOptions(
+        pixels, label_frame, task, format, images, voc_origin,
+        raw=raw, bayer=bayer, black_level=black_level, white_level=white_level,
+    )  # fmt: skip
     try:
         reader = open_reader(source, options, takes_pairs=True)
     except windows.HoldsWindows:
@@ -170,7 +182,9 @@ def require_samples(reader: Reader) -> None:
         for problem in (problem for problem in reader.problems if problem.severity == "error"):
             cause = f"no sample can be read; the first fault: {problem.message}"
             raise InputError(cause, file=address, kind=problem.kind)
-        cause = "there are no pictures here (JPEG, PNG, WebP, BMP or TIFF), and no known labels"
+        cause = (
+            "there are no pictures here (JPEG, PNG, WebP, BMP, TIFF or RAW), and no known labels"
+        )
         raise InputError(cause, file=address, kind="no-pictures")
     if reader.doubt:
         raise InputError(reader.doubt, file=address, kind="no-labels")

@@ -12,14 +12,19 @@ from visionmill._codecs.pictures import MAX_PICTURE_BYTES, AbsentPicture, Encode
 from visionmill._formats.annotation import Annotation, Note, broken
 from visionmill._formats.base import TRAIN, Catalogue, Entry, Loaded, Task
 from visionmill._formats.framing import is_in_stored_frame
+from visionmill._formats.opened import Opened, from_camera_frame, open_picture
 from visionmill._formats.orientation import turn_map_upright, turn_upright
 from visionmill._formats.repair import Repair, extent_of
 from visionmill._formats.source import Source
+from visionmill._geometry.labels import KEEP_ALL, move_instances
+from visionmill._geometry.resample import resample_map
 from visionmill._model.instances import Instances
 from visionmill._model.sample import MAIN_VIEW, Sample, View
 from visionmill._runtime.errors import Problem, warning
 from visionmill._runtime.lazy import lazy
 from visionmill._runtime.storage import read_whole
+
+_NOT_LABELLED = 255
 
 
 class AnnotationReader(ABC):
@@ -105,9 +110,11 @@ class AnnotationReader(ABC):
         annotation = self._annotation(entry, contents[1:]) if entry.labelled else Annotation()
         if fault := annotation.fault:
             raise broken(fault.cause, file, fault.place, fault.kind)
-        picture, notes = self._picture(entry, contents[0], annotation, file), list(annotation.notes)
-        size, turn = picture.size, 1
-        if isinstance(picture, EncodedPicture) and is_in_stored_frame(
+        picture, sensor, remarks = self._picture(entry, contents[0], annotation, file)
+        size, turn, notes = picture.size, 1, list(annotation.notes)
+        if shift := from_camera_frame(picture, annotation.size):
+            size = shift.source_size
+        elif isinstance(picture, EncodedPicture) and is_in_stored_frame(
             annotation, picture, self._options.label_frame, file, notes
         ):
             size, turn = picture.stored_size, picture.orientation
@@ -122,14 +129,17 @@ class AnnotationReader(ABC):
                 turn_upright(instances, size, turn),
                 turn_map_upright(semantic, turn),
             )
+        if shift:
+            instances = move_instances(instances, shift, KEEP_ALL)
+            semantic = None if semantic is None else resample_map(semantic, shift, _NOT_LABELLED)
         sample = Sample(
             entry.key,
-            {MAIN_VIEW: View(picture, instances, semantic=semantic)},
+            {MAIN_VIEW: View(picture, instances, semantic=semantic, sensor=sensor)},
             labels={repair.index(label, self._indices, None): 1.0 for label in annotation.labels},
             attributes=annotation.attributes,
         )
         problems = [as_warning(note, file) for note in (*notes, *repair.notes)]
-        return Loaded(sample, picture, problems, annotation.picture)
+        return Loaded(sample, picture, [*problems, *remarks], annotation.picture)
 
     def _file_to_name(self, entry: Entry) -> str:
         return entry.files[entry.labelled and len(entry.files) > 1]
@@ -140,21 +150,20 @@ class AnnotationReader(ABC):
 
     def _picture(
         self, entry: Entry, content: bytes, annotation: Annotation, label_file: str
-    ) -> EncodedPicture | AbsentPicture:
+    ) -> Opened:
         file = self.storage.address(entry.key)
         if self.has_pictures and entry.key not in self._fileless:
-            return EncodedPicture(content, file, self._options.pixels)
+            return open_picture(content, file, self._options)
         if annotation.embedded:
             name = entry.key.rpartition("/")[2]
-            return EncodedPicture(
-                annotation.embedded, f"{label_file} ({name})", self._options.pixels
-            )
+            return open_picture(annotation.embedded, f"{label_file} ({name})", self._options)
         if annotation.size:
-            return AbsentPicture(file, annotation.size)
+            return Opened(AbsentPicture(file, annotation.size))
         if annotation.in_shares:
-            return AbsentPicture.of_unknown_size(file)
+            return Opened(AbsentPicture.of_unknown_size(file))
         right, bottom = extent_of(annotation)
-        return AbsentPicture.of_unknown_size(file, (math.ceil(right) + 1, math.ceil(bottom) + 1))
+        frame = math.ceil(right) + 1, math.ceil(bottom) + 1
+        return Opened(AbsentPicture.of_unknown_size(file, frame))
 
 
 def as_warning(note: Note, file: str) -> Problem:

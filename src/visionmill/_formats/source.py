@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from visionmill._codecs.pictures import FILE_TYPES
+from visionmill._formats import raw_files
 from visionmill._formats.base import ReadOptions
 from visionmill._formats.picture_index import VOC_MASKS, PictureIndex
 from visionmill._formats.splits import (
@@ -29,7 +30,7 @@ _SAMPLED = 60
 _FEW_IN_A_FOLDER = 30
 _LABEL_FOLDER = re.compile(r"annotations?|annos?|anns?|labels?|gt|det", re.IGNORECASE)
 _BORROWED = "images"
-_OTHER_PICTURES = ("heic", "heif", "avif", "gif", "dng", "jp2", "ppm", "pgm", "jxl")
+_OTHER_PICTURES = ("heic", "heif", "avif", "gif", "jp2", "ppm", "pgm", "jxl")
 
 
 class Source:
@@ -42,7 +43,12 @@ class Source:
 
     @lazy
     def tree(self) -> Tree:
-        return dict(self.storage.walk())
+        return self._walk(self.storage)
+
+    def _walk(self, storage: Storage) -> Tree:
+        tree, problems = raw_files.walk(storage, self.options.raw_reading is not None)
+        self.problems += problems
+        return tree
 
     @lazy
     def by_extension(self) -> dict[str, list[str]]:
@@ -132,7 +138,7 @@ class Source:
         """Their keys in `other`, by keys that keep the split which either folder is named for."""
         name = _split_folder(other)
         start = f"{name}/" if name else ""
-        keys = {start + key: key for key in PictureIndex(dict(other.walk())).keys}
+        keys = {start + key: key for key in PictureIndex(self._walk(other)).keys}
         labels = (key for keys in self.by_extension.values() for key in keys)
         if (own := self.split) and all(split_of_path(key) in (None, own) for key in labels):
             alike = {k: v for k, v in keys.items() if split_of_folder(k.rpartition("/")[0]) == own}

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+from visionmill._codecs.pictures import file_type_of_name
 from visionmill._formats.base import Catalogue, Entry, NamePattern, Task
 from visionmill._formats.fitting import Holds, Labelled
 from visionmill._model.instances import Instances
@@ -36,6 +37,12 @@ class Target:
     gzip: bool = False
     # By key, for a format that files a picture under its class.
     picture_classes: Mapping[str, int] = field(default_factory=dict)
+    # The ending of the pictures written, by the type of each source that does not keep its own.
+    endings: Mapping[str, str] = field(default_factory=dict)
+
+    def renamed(self, key: str) -> str:
+        ending = self.endings and self.endings.get(file_type_of_name(key) or "")
+        return f"{key.rpartition('.')[0]}.{ending}" if ending else key
 
 
 class Output(NamedTuple):
@@ -133,14 +140,15 @@ class Writer(ABC):
     def files(self, entry: Entry) -> tuple[str, ...]:
         """Where the original's picture goes, then its label files."""
         if not self.target.as_it_came:
-            stem, _, extension = self._flat_names[entry.key].rpartition(".")
+            stem, _, extension = self.target.renamed(self._flat_names[entry.key]).rpartition(".")
             return self._usual_files(stem, extension, entry)
+        picture = self.target.renamed(entry.key)
         if entry.labelled:
-            return entry.files
+            return picture, *entry.files[1:]
         folder, _, name = entry.key.rpartition("/")
         label = self._a_label_for[folder]
         start, extension = label[: label.rfind("/") + 1], label.rpartition(".")[2]
-        return entry.key, f"{start}{name.rpartition('.')[0]}.{extension}"
+        return picture, f"{start}{name.rpartition('.')[0]}.{extension}"
 
     def patterns(self, entry: Entry) -> tuple[NamePattern, ...]:
         """A sample's files in the order to write them: labels before the picture they describe."""

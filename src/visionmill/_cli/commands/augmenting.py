@@ -40,6 +40,7 @@ def augment(
     watch: Annotated[bool, Option("--watch", help="Keep going as files arrive.")] = False,
     interval: Annotated[float, Option(help="Seconds between rescans while watching.")] = 120,
     to: Annotated[str | None, Option(metavar="FORMAT", help="By default, the source's.")] = None,
+    npy: Annotated[bool, Option("--npy", help="Write RAW as float32 .npy, not PNG.")] = False,
     strict: Strict = False,
     plugins: Plugins = None,
     backend: Annotated[str, Option(metavar="cpu", help="What does the pixels.")] = "cpu",
@@ -58,7 +59,7 @@ def augment(
             src, out, n=n, recipe=recipe, size=size, seed=seed, quality=quality, workers=workers,
             prune=prune, verify=verify, watch=watch, interval=interval, backend=backend,
             executor=executor, address=address, stop=stop, on_progress=on_progress,
-            on_pass=report.PassTeller(), to=to, strict=strict, **reading,
+            on_pass=report.PassTeller(), to=to, npy=npy, strict=strict, **reading,
         )  # fmt: skip
     summary = (
         f"{report.tally(result)}.\n{out} holds {count(result.pictures, 'picture')}; "

@@ -40,7 +40,7 @@ class MotWriter(Writer):
         return range(1, len(self.target.catalogue.names) + 1)
 
     def _usual_files(self, stem: str, extension: str, entry: Entry) -> tuple[str, ...]:
-        return (entry.key,)
+        return (self.target.renamed(entry.key),)
 
     def patterns(self, entry: Entry) -> tuple[tuple[str, str], ...]:
         return ((f"{PARTS_FOLDER}/{digest(ascii(entry.key).encode())}", ".part"),)
@@ -64,7 +64,7 @@ class MotWriter(Writer):
             usual = f"{split}/{'-'.join(names) or 'sequence'}"
             home = _free(sequence_folder(source) if self.target.as_it_came else usual, taken)
             for key, number in frame_numbers(list(entries)).items():
-                stem, _, extension = key.rpartition("/")[2].rpartition(".")
+                stem, _, extension = self.target.renamed(key).rpartition("/")[2].rpartition(".")
                 stem = stem if stem == str(number).zfill(len(stem)) else f"{number:06}"
                 start = self.patterns(entries[key])[0][0]
                 frames[start] = _Frame(home, number, f"{stem}.{extension}", source)
@@ -144,7 +144,8 @@ class MotWriter(Writer):
 
     def remarks(self) -> list[tuple[str, str]]:
         renamed = sum(
-            self._frames[self.patterns(entry)[0][0]].name != entry.key.rpartition("/")[2]
+            self._frames[self.patterns(entry)[0][0]].name
+            != self.target.renamed(entry.key).rpartition("/")[2]
             for entry in self.target.entries
         )
         cause = f"MOT names a picture by its frame, so {renamed} were numbered in order of name"

@@ -12,6 +12,7 @@ from visionmill._codecs.pictures import (
     file_type_of_name,
 )
 from visionmill._formats.base import MAX_CLASSES, Catalogue, Entry, Loaded
+from visionmill._formats.opened import open_picture
 from visionmill._formats.orientation import turn_upright
 from visionmill._formats.source import Source
 from visionmill._formats.yolo.config import Config
@@ -98,10 +99,11 @@ class YoloReader:
     def parse(self, entry: Entry, contents: list[bytes]) -> Loaded:
         file, label_file = self.storage.address(entry.key), self.storage.address(entry.files[-1])
         picture: EncodedPicture | AbsentPicture = AbsentPicture.of_unknown_size(file)
-        size, turn, problems = picture.size, 1, []
+        size, turn, sensor, problems = picture.size, 1, None, []
         if self.has_pictures:
-            picture = EncodedPicture(contents[0], file, self._options.pixels)
-            size = picture.size
+            picture, sensor, remarks = open_picture(contents[0], file, self._options)
+            assert isinstance(picture, EncodedPicture)
+            size, problems = picture.size, list(remarks)
             if self._options.label_frame == "stored":
                 size, turn = picture.stored_size, picture.orientation
             if picture.file_type != file_type_of_name(entry.key):
@@ -113,7 +115,7 @@ class YoloReader:
         )
         if self._options.task == "detect":
             instances = NO_INSTANCES._with(boxes=instances.boxes, classes=instances.classes)
-        view = View(picture, turn_upright(instances, size, turn))
+        view = View(picture, turn_upright(instances, size, turn), sensor=sensor)
         return Loaded(Sample(entry.key, {MAIN_VIEW: view}), picture, repairs + problems)
 
     def class_names(self) -> list[str]:

@@ -6,6 +6,7 @@ import os
 import posixpath
 import re
 
+from visionmill._codecs.pictures import RAW_TYPES, file_type_of_name
 from visionmill._codecs.text import decode_text
 from visionmill._formats.base import TRAIN
 from visionmill._formats.splits import (
@@ -120,6 +121,12 @@ class SplitMap:
                     named.setdefault(short, []).append(join(folder, name))
         return named
 
+    @lazy
+    def _raw_by_stem(self) -> dict[str, str]:
+        """A list may name the JPEG that a RAW file was read in place of."""
+        keys = (join(folder, name) for folder, names in self._pictures.items() for name in names)
+        return {key.rpartition(".")[0]: key for key in keys if file_type_of_name(key) in RAW_TYPES}
+
     def _read_list(self, split: str, key: str, *, may_be_something_else: bool = False) -> None:
         """A file that names a picture on each line, by any path that ends as the real one does."""
         file, named = self._storage.address(key), self._by_short_name
@@ -128,7 +135,10 @@ class SplitMap:
         for number, line in enumerate(lines, 1):
             if not (path := line.strip().strip('"')):
                 continue
-            found = [p for p in candidates(posixpath.dirname(key), path) if p in named.get(p, ())]
+            places = candidates(posixpath.dirname(key), path)
+            found = [p for p in places if p in named.get(p, ())] or [
+                raw for p in places if (raw := self._raw_by_stem.get(p.rpartition(".")[0]))
+            ]
             if found or len(found := named.get(path, [])) == 1:
                 self.by_picture.setdefault(found[0], set()).add(split)
                 found_any = True

@@ -69,7 +69,7 @@ class YoloWriter(Writer):
         folder, _, stem = entry.key.rpartition(".")[0].rpartition("/")
         if folder not in self._label_folders:
             self._label_folders[folder] = join(trainers_label_folder(folder), "")
-        return entry.key, f"{self._label_folders[folder]}{stem}.txt"
+        return self.target.renamed(entry.key), f"{self._label_folders[folder]}{stem}.txt"
 
     @property
     def class_ids(self) -> Sequence[int]:

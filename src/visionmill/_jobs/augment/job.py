@@ -44,6 +44,7 @@ def augment(
     watch: bool = False,
     interval: float = 120.0,
     to: str | None = None,
+    npy: bool = False,
     strict: bool = False,
     backend: str = "cpu",
     executor: str = "auto",
@@ -70,6 +71,7 @@ def augment(
         whole_number("quality", quality, 1, 100),
         to and format_name(to),
         ReadOptions(**reading, still_arriving=watch),
+        npy=bool(npy),
     )
     if not interval > 0:
         raise UsageError(f"interval must be above 0 seconds, not {interval}")

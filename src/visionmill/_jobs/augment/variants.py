@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,10 +20,12 @@ from visionmill._formats.base import Loaded, Reader, ReadOptions
 from visionmill._formats.fitting import Labelled, as_variant
 from visionmill._formats.registry import can_write, make_writer
 from visionmill._formats.writing import Target, Writer
+from visionmill._jobs.augment.raw_output import RawOutput
 from visionmill._jobs.output.production import converting_writer, original
 from visionmill._model.sample import MAIN_VIEW, Sample
 from visionmill._runtime.arrays import Array, to_8_bits
 from visionmill._runtime.digest import digest
+from visionmill._runtime.lazy import lazy
 from visionmill._version import __version__
 
 
@@ -37,10 +40,16 @@ class Settings:
     to: str | None
     options: ReadOptions
     needs_training: bool = True
+    npy: bool = False
+
+    @lazy
+    def _raw(self) -> RawOutput:
+        return RawOutput(self.recipe, self.seed, self.npy, self.options.raw_reading is not None)
 
     def digest(self, reader: Reader) -> str:
         parts = [__version__, self.recipe.to_yaml(), self.seed, self.quality, reader.settings]
         parts += [_code_of(type(op)) for op in self.recipe._all_ops if not op._is_built_in()]
+        parts += ["npy"] * self.npy
         catalogue = reader.catalogue
         if catalogue.keypoint_shape:
             parts += [catalogue.keypoint_shape, catalogue.keypoint_pairs, catalogue.details]
@@ -50,11 +59,10 @@ class Settings:
 
     def writer(self, reader: Reader) -> Writer:
         format, task, origin = self._format_for(reader), self.options.task, self.options.voc_origin
+        options: dict[str, Any] = {"task": task, "voc_origin": origin, "endings": self._raw.endings}
         if format != reader.format:
-            return converting_writer(reader, format, task=task, voc_origin=origin)
-        return make_writer(
-            Target(format, reader.catalogue, reader.entries, True, True, task, origin)
-        )
+            return converting_writer(reader, format, **options)
+        return make_writer(Target(format, reader.catalogue, reader.entries, True, **options))
 
     def outputs(
         self, loaded: Loaded, numbers: Sequence[int], partners: Sequence[Sample]
@@ -62,6 +70,9 @@ class Settings:
         sample, picture = loaded.sample, loaded.picture
         _ = sample.image  # decoding finds a cut-off picture before anything is written
         assert isinstance(picture, EncodedPicture)
+        if self._raw.concerns(sample):
+            yield from self._raw.outputs(sample, numbers, partners)
+            return
         if variants := [number for number in numbers if number]:
             self.recipe._check_fit(sample)
         if 0 in numbers:
