@@ -1,5 +1,8 @@
 """Unprocess and develop against the published formulas."""
 
+from dataclasses import replace
+
+import cv2
 import numpy as np
 import pytest
 from raw_support import PATTERNS, bright_box, by_the_formulas, packed, run, sampled, sensor_of
@@ -100,6 +103,24 @@ def test_real_photos_come_back_at_40_db(shared):
         raw = run(photo, ops.Unprocess(brightness=(0.1, 1)), seed=index)
         unclipped = raw.image.max(axis=2) < sensor_of(raw).brightness * 0.999
         assert psnr(vm.develop(raw).image[unclipped], photo.image[unclipped]) >= 40
+
+
+def test_a_mosaic_is_developed_better_than_by_opencv(shared):
+    photo = vm.open(shared / "detection/coco128")[0]
+    raw = run(photo, ops.Unprocess(pattern="RGGB"))
+    counts = np.rint(raw.image * 65535).astype(np.uint16)
+    theirs = cv2.cvtColor(counts, cv2.COLOR_BayerRGGB2RGB_EA)
+    theirs = vm.develop(theirs, replace(sensor_of(raw), pattern=None))
+    assert psnr(vm.develop(raw).image, photo.image) > psnr(theirs, photo.image) + 3 > 25
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 4), (4, 1), (2, 2), (3, 5)])
+@pytest.mark.parametrize("pack", [False, True])
+def test_the_smallest_mosaics_work(size, pack):
+    raw = run(speckled(shape=size), ops.Unprocess(pattern="BGGR", packed=pack, noise="log"))
+    moved = run(raw, ops.Scale(factor=2))
+    assert vm.develop(raw).size == tuple(side * (1 + pack) for side in raw.size)
+    assert np.isfinite(moved.image).all()
 
 
 def test_develop_can_keep_the_darkness_and_takes_arrays():

@@ -11,7 +11,7 @@ from visionmill._formats.base import ReadOptions
 from visionmill._geometry import matrices
 from visionmill._geometry.chain import Chain
 from visionmill._geometry.moves import Warp
-from visionmill._model.developing import for_display
+from visionmill._model.developing import developed, for_display
 from visionmill._model.sensor import Sensor
 from visionmill._runtime.arrays import Array, Size
 from visionmill._runtime.errors import InputError, Problem, warning
@@ -56,4 +56,5 @@ class _Developed(RawPicture):
         self._mode = "rgb8"
 
     def decode(self) -> Array:
-        return for_display(super().decode(), Sensor._from_stored(self.sensor))
+        sensor = Sensor._from_stored(self.sensor)
+        return (for_display if sensor.packed else developed)(super().decode(), sensor)

@@ -1,4 +1,4 @@
-"""Bayer mosaics, flat and packed, to three bands and back. No colour is blended with another."""
+"""Bayer mosaics, flat and packed, to three bands and back."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ from visionmill._runtime.errors import InputError
 
 _BAND_OF_PLANE = (0, 1, 1, 2)
 _TENT = np.array([0.5, 1, 0.5], np.float32)
+# Along a row: the mean of the two neighbours, bent as the site's own colour bends.
+_OTHER_COLOUR = np.array([[-0.25, 0.5, 0.5, 0.5, -0.25]], np.float32)
+_SLOPE = np.array([[-1, 0, 1]], np.float32)
 _CROSS = np.array([[0, 0.25, 0], [0.25, 1, 0.25], [0, 0.25, 0]], np.float32)
 
 
@@ -34,7 +37,7 @@ def to_mosaic(image: Array, pattern: str, *, packed: bool = False) -> Array:
         image[row::2, column::2, band]
         for (row, column), band in zip(sites(pattern), _BAND_OF_PLANE, strict=True)
     ]
-    return np.stack(planes, axis=2) if packed else _woven(planes, pattern, image.shape[:2])
+    return np.stack(planes, axis=2) if packed else _woven(planes, pattern)
 
 
 def demosaic(mosaic: Array, pattern: str) -> Array:
@@ -43,8 +46,7 @@ def demosaic(mosaic: Array, pattern: str) -> Array:
     Every site keeps its measured value exactly.
     """
     planes = _planes(mosaic, pattern)
-    shape = len(planes[0]) + len(planes[3]), planes[0].shape[1] + planes[3].shape[1]
-    sparse = np.zeros((3, *shape), np.float32)
+    sparse = np.zeros((3, *_flat_shape(planes)), np.float32)
     for (row, column), band, plane in zip(sites(pattern), _BAND_OF_PLANE, planes, strict=True):
         sparse[band, row::2, column::2] = plane
     # OpenCV's default border mirrors about the edge pixel, which continues the pattern.
@@ -65,14 +67,52 @@ def demosaic_halved(mosaic: Array, pattern: str) -> Array:
     return _like(cv2.merge([red, green, blue]), mosaic)
 
 
+def demosaic_along_edges(mosaic: Array, sensor: Sensor) -> Array:
+    """For the eye: float32, sharper than `demosaic`, as each colour borrows the others' detail.
+
+    Differences from green are interpolated, along whichever of row and column they change less.
+    """
+    assert sensor.pattern is not None
+    places, gains = sites(sensor.pattern), (sensor.red_gain, 1.0, 1.0, sensor.blue_gain)
+    planes = [
+        np.multiply(plane, gain, dtype=np.float32)
+        for plane, gain in zip(_planes(mosaic, sensor.pattern), gains, strict=True)
+    ]
+    # The square roots' differences hold steady across an edge from light to shade.
+    roots = _woven([np.copysign(np.sqrt(abs(p)), p) for p in planes], sensor.pattern)[:, :, 0]
+    is_green = np.zeros(roots.shape, bool)
+    for row, column in places[1:3]:
+        is_green[row::2, column::2] = True
+    weighted, weights = np.zeros_like(roots), np.zeros_like(roots)
+    for other_colour, slope in ((_OTHER_COLOUR, _SLOPE), (_OTHER_COLOUR.T, _SLOPE.T)):
+        to_green = cv2.filter2D(roots, -1, other_colour) - roots
+        np.negative(to_green, out=to_green, where=is_green)
+        weight = 1 / (cv2.blur(abs(cv2.filter2D(to_green, -1, slope)), (5, 5)) ** 2 + 1e-10)
+        weighted += to_green * weight
+        weights += weight
+    weighted /= weights
+    bands = [np.where(is_green, roots, roots + weighted)]
+    for row, column in places[::3]:
+        sparse = np.zeros_like(roots)
+        sparse[row::2, column::2] = weighted[row::2, column::2]
+        bands.append(bands[0] - cv2.sepFilter2D(sparse, -1, _TENT, _TENT))
+    green, red, blue = (band * abs(band) for band in bands)
+    return np.asarray(cv2.merge([red / gains[0], green, blue / gains[3]]))
+
+
 def _planes(mosaic: Array, pattern: str) -> list[Array]:
     if mosaic.shape[2] == 4:
         return list(np.moveaxis(mosaic, 2, 0))
     return [mosaic[row::2, column::2, 0] for row, column in sites(pattern)]
 
 
-def _woven(planes: list[Array], pattern: str, shape: tuple[int, ...]) -> Array:
-    flat = np.empty((*shape, 1), planes[0].dtype)
+def _flat_shape(planes: list[Array]) -> tuple[int, int]:
+    red, blue = planes[::3]
+    return len(red) + len(blue), red.shape[1] + blue.shape[1]
+
+
+def _woven(planes: list[Array], pattern: str) -> Array:
+    flat = np.empty((*_flat_shape(planes), 1), planes[0].dtype)
     for (row, column), plane in zip(sites(pattern), planes, strict=True):
         flat[row::2, column::2, 0] = plane
     return flat

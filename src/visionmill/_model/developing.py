@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import cv2
 import numpy as np
 
@@ -11,6 +13,7 @@ from visionmill._runtime.arrays import Array, white
 
 GAMMA = 2.2
 HIGHLIGHT = 0.9  # the mean of the bands above which unprocessing eases off the gains
+_SHOWN_IN_FULL = 4_000_000  # sites; a larger mosaic is only ever looked at reduced
 _BISECTIONS = 14
 
 
@@ -30,7 +33,7 @@ def developed(image: Array, sensor: Sensor, *, brighten: bool = True) -> Array:
     bayer.check_bands(image, sensor, "the picture")
     linear = image.astype(np.float32, copy=False)
     if sensor.pattern is not None:
-        linear = bayer.demosaic(linear, sensor.pattern)
+        linear = bayer.demosaic_along_edges(linear, sensor)
     gains = inverse_gains(sensor)
     balanced = cv2.transform(linear, np.diag(1 / (gains * sensor.brightness * white(image))))
     _restore_highlights(balanced.reshape(-1, 3), gains.astype(np.float32))
@@ -46,10 +49,14 @@ def for_display(image: Array, sensor: Sensor | None) -> Array:
     """A RAW picture developed, at the size that its labels are for; any other as it is."""
     if sensor is None or image.shape[2] != sensor._bands:
         return image
-    shown = developed(image, sensor)
-    if sensor.packed:
-        shown = cv2.resize(shown, image.shape[1::-1], interpolation=cv2.INTER_AREA)
-    return shown
+    height, width = image.shape[:2]
+    if sensor.pattern is None or (not sensor.packed and height * width <= _SHOWN_IN_FULL):
+        return developed(image, sensor)
+    even = image if sensor.packed else image[: height & ~1, : width & ~1]
+    cells = bayer.demosaic_halved(even, sensor.pattern)
+    return cv2.resize(
+        developed(cells, replace(sensor, pattern=None, packed=False)), (width, height)
+    )
 
 
 def _restore_highlights(pixels: Array, gains: Array) -> None:
