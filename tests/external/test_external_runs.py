@@ -12,7 +12,7 @@ import psutil
 import pytest
 import yaml
 from external_support import PIPELINE, archive, is_alive, objects, wait_for
-from support import contents, dataset, kinds, write
+from support import contents, dataset, kinds, run_json, write
 from test_s3_storage import bucket, server  # noqa: F401
 
 import visionmill as vm
@@ -106,6 +106,15 @@ def test_a_whole_run(project, capfd, monkeypatch):
     assert not project.survivors() and contents(project.data) == before
     printed = capfd.readouterr()
     assert "[train] train says goodbye" in printed.err and not printed.out
+
+
+def test_the_command_prints_one_object_and_fails_with_its_child(project):
+    call = ["train", project.data, project.run, "--external", project.write().file]
+    status, printed = run_json(*call, "--set", "export=[]")
+    assert (status, printed["step"], printed["model"], printed["metrics"]) == (0, 100, None, {})
+    project.write(["status=3"])
+    status, printed = run_json(*call)
+    assert (status, printed["problems"][0]["kind"]) == (2, "child-failed")
 
 
 def test_the_real_raccoon_package_and_config(project, shared):
