@@ -30,7 +30,7 @@ _RGB_TO_XYZ = np.array(
     ]
 )
 _RGB_TO_CAMERAS = (_XYZ_TO_CAMERAS @ _RGB_TO_XYZ).reshape(4, 9)
-_STRIP = 1 << 15  # values: every pass over a strip finds it in the processor's cache
+_STRIP = 1 << 16  # values: every pass over a strip finds it in the processor's cache
 
 
 def draw_camera(random: KeyedRandom) -> dict[str, object]:
@@ -59,7 +59,7 @@ def unprocessed(image: Array, sensor: Sensor, seed: int, clip: bool) -> Array:
     for rows in _strips(image):
         strip = cv2.transform(_linear(image[rows]), matrix, out[rows])
         if may_overflow:
-            np.clip(strip, 0, sensor.brightness, out=strip)
+            strip.clip(0, sensor.brightness, strip)
     _spare_highlights(image, out, rgb2cam, gains, sensor.brightness)
     return _with_noise(out, sensor, seed, clip)
 
@@ -81,9 +81,9 @@ def _with_noise(image: Array, sensor: Sensor, seed: int, clip: bool, signed: boo
             strip = values[part]
             signal = np.maximum(strip, 0) if signed else strip
             sigma = cv2.addWeighted(signal, sensor.shot, signal, 0, sensor.read)
-            strip += np.multiply(np.sqrt(sigma, out=sigma), noise[part], out=sigma)
+            cv2.accumulateProduct(np.sqrt(sigma, out=sigma), noise[part], strip)
             if clip:
-                np.clip(strip, 0, 1, out=strip)
+                strip.clip(0, 1, strip)
     return image
 
 
@@ -98,7 +98,7 @@ def _linear(image: Array) -> Array:
     table = _table(int(white(image)))
     if image.dtype == np.uint16:
         return table.take(image)
-    return np.reshape(cv2.LUT(image.reshape(len(image), -1), table), image.shape)
+    return np.asarray(cv2.LUT(image, table))
 
 
 def _undo_tone_curve_and_gamma(values: Array) -> Array:

@@ -33,7 +33,6 @@ FILE_TYPES = {
     **dict.fromkeys(("tif", "tiff"), "tiff"),
     **{name: name for name in ("png", "webp", "bmp")},
 }
-_ONLY_IN_A_DATASET = "camera files and .npy arrays are not taken here; `augment` makes them PNG"
 _EXIF_ORIENTATION = 0x0112
 _PNG_BIT_DEPTH_AT = 24
 _ENDINGS = (b"\xff\xd9", b"IEND\xaeB`\x82")
@@ -87,10 +86,11 @@ class EncodedPicture:
         return np.ascontiguousarray(upright(pixels, self.orientation))
 
     def _type_of_content(self) -> str:
-        found = _file_type_of_content(self.content)
-        if found == "tiff" and not self.is_raw and file_type_of_name(self.file) == "camera":
-            raise ValueError(_ONLY_IN_A_DATASET)  # its first page would be a thumbnail
-        return found
+        # Many a camera file is a TIFF, whose first page would be a thumbnail.
+        if not self.is_raw and file_type_of_name(self.file) in RAW_TYPES:
+            cause = "camera files and .npy are not taken here; `augment --recipe raw` writes PNG"
+            raise InputError(cause, file=self.file, kind="raw-picture")
+        return _file_type_of_content(self.content)
 
     def _open(self) -> Image.Image:
         return _pillow_reader(self.file_type)(io.BytesIO(self.content))  # type: ignore[no-any-return]
@@ -186,8 +186,6 @@ def _file_type_of_content(content: bytes) -> str:
         return "bmp"
     if content.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
         return "tiff"
-    if content.startswith(b"\x93NUMPY"):
-        raise ValueError(_ONLY_IN_A_DATASET)
     if content.startswith(b"version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer, which `git lfs pull` turns into the picture")
     raise ValueError("it is not JPEG, PNG, WebP, BMP or TIFF" if content else "it is empty")

@@ -31,7 +31,7 @@ class RawOutput:
         """The outputs' file ending, by the type of each source that does not keep its own."""
         every = self.npy or self.all_raw or self._unprocesses
         types = {*FILE_TYPES.values()} if every else {"camera", "npy"}
-        arrays = "png" if self._converters and not self._unprocesses else "npy"
+        arrays = "png" if self._converters else "npy"  # more than 16 bits are worth keeping
         return {kind: "npy" if self.npy else arrays if kind == "npy" else "png" for kind in types}
 
     def concerns(self, sample: Sample) -> bool:
