@@ -110,7 +110,7 @@ def test_png_never_wraps_and_keeps_a_tiny_disparity(tmp_path):
     file, disparity = tmp_path / "d.png", [[300, 1e-4, np.nan, 0.999, -2, 0]]
     with pytest.raises(vm.InputError, match=r"d\.png: 2 pixel.* 300 at x=0, y=0"):
         vf.write_disparity(file, disparity)
-    with pytest.raises(vm.InputError, match="-512 to 511.98"):
+    with pytest.raises(vm.InputError, match=r"-512 to 511\.98"):
         vf.write_flow(file, [[[0, -600]]])
     assert not file.exists()
     vf.write_disparity(file, disparity, out_of_range="invalid")
@@ -127,7 +127,8 @@ def png_that_claims(width, height):
 
 BAD_FLOW = {
     "magic number is wrong": [b"HEIP" + flo(flow_of(0))[4:], b"", b"<html>"],
-    "cut off": [flo(flow_of(0))[:-1], b"PIEH\1", pfm(flow_of(0))[:-3], b"PF\n96", kitti_png(flow_of(0))[:-20],
+    "cut off": [flo(flow_of(0))[:-1], b"PIEH\1", pfm(flow_of(0))[:-3], b"PF\n96",
+                kitti_png(flow_of(0))[:-20],
                 b"PIEH" + struct.pack("<ii", 15000, 15000), b"PF\n15000 15000\n-1\n"],
     "longer than its header": [flo(flow_of(0)) + flow_of(0).tobytes()],
     "8-bit PNG": [encoded(np.zeros((4, 4, 3), np.uint8))],
@@ -217,7 +218,8 @@ def test_ply_agrees_with_plyfile(tmp_path):
 
 def test_error_measures():
     truth = np.array([[[100.0, 0], [10, 0], [10, 0], [0, 0]]])
-    predicted, valid = truth + [[[0, 4], [3, 4], [0, 3], [99, 0]]], [[True, True, True, False]]
+    predicted = np.add(truth, [[[0, 4], [3, 4], [0, 3], [99, 0]]])
+    valid = [[True, True, True, False]]
     assert vf.end_point_error(predicted, truth, valid) == 4
     assert vf.outlier_rate(predicted, truth, valid) == 1 / 3  # 4 px of 100 is under 5%
     assert vf.outlier_rate([[np.nan, 14, 12]], [[10, 10, 10]], [[1, 1, 1]]) == 2 / 3

@@ -283,7 +283,9 @@ def test_evaluate_never_takes_another_scene_s_prediction(tmp_path):
     source, found = make.sintel(tmp_path / "in"), tmp_path / "found"
     assert vm.evaluate(source, source).epe == 0
     for number in (1, 2):
-        vf.write_flow(found / f"clean/alley_1/frame_000{number}.flo", make.flow_of(0) + [0, 2])
+        vf.write_flow(
+            found / f"clean/alley_1/frame_000{number}.flo", np.add(make.flow_of(0), [0, 2])
+        )
     result = vm.evaluate(source, found)
     assert (result.samples, result.epe) == (2, 2) and kinds(result, "error") == [
         "missing-prediction"

@@ -39,7 +39,9 @@ class PackFiles:
         self.tries = TRIES if self.is_remote else 1
         self._cache = ShardCache() if self.is_remote and use_cache else None
         self._maps: dict[str, memoryview] = {}
-        self.downloads = self._cache and Downloads(self._cache, self._pieces, size, self.tries)
+        self.downloads = (
+            Downloads(self._cache, self._pieces, size, self.tries) if self._cache else None
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {"storage": self._storage, "size": self._size, "use_cache": self._use_cache}

@@ -19,7 +19,7 @@ from visionmill._formats.pack import record
 from visionmill._formats.pack.files import PackFiles
 from visionmill._formats.pack.index import Table, read_places, read_table
 from visionmill._formats.pack.manifest import Shard, read_manifest
-from visionmill._model.sample import MAIN_VIEW, Sample
+from visionmill._model.sample import MAIN_VIEW, Sample, View
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.errors import InputError, Problem
 from visionmill._runtime.lazy import lazy
@@ -106,7 +106,7 @@ class PackReader:
         view = next(iter(sample.views.values()))
         picture = view.pixels
         if not isinstance(picture, (EncodedPicture, AbsentPicture)):
-            picture = _DecodedPicture(view.image, file)
+            picture = _DecodedPicture(view, file)
         if len(sample.views) > 1:
             return Loaded(sample, picture, [])
         return Loaded(replace(sample, key=entry.key, views={MAIN_VIEW: view}), picture, [])
@@ -138,14 +138,19 @@ def _file_name(key: str, extension: str, may_be_decoded: bool) -> str:
 class _DecodedPicture(EncodedPicture):
     """Pixels from a pack, which become a lossless file if a job asks for one."""
 
-    def __init__(self, image: Array, file: str) -> None:
+    def __init__(self, view: View, file: str) -> None:
+        image, self._sensor = view.image, view.sensor
         self._image, self.file, self._mode = image, file, "stored"
-        self.file_type, self.orientation = record.lossless_type(image), 1
+        self.file_type, self.orientation = record.lossless_type(view), 1
         self.size = self.stored_size = image.shape[1], image.shape[0]
         self._colour = "L" if image.shape[2] == 1 else "RGB"
 
     @lazy
     def content(self) -> bytes:
+        if self._sensor:
+            from visionmill._codecs.raw import encode_raw
+
+            return encode_raw(self._image, self._sensor._to_stored(), self.file_type)
         return encode_picture(self._image, self.file_type, 100)
 
     def check_ending(self) -> None:

@@ -90,10 +90,13 @@ def picture_type(view: View) -> str:
         return "jpg" if file.file_type == "jpeg" else file.file_type
     if isinstance(view.pixels, AbsentPicture):
         return "jpg"
-    return lossless_type(view.image)
+    return lossless_type(view)
 
 
-def lossless_type(image: Array) -> str:
+def lossless_type(view: View) -> str:
+    if view.sensor:  # a TIFF would be taken for sRGB
+        return "npy"
+    image = view.image
     return "png" if image.dtype != np.float32 and image.shape[2] in (1, 3) else "tiff"
 
 
@@ -104,7 +107,7 @@ def holds_arrays(view: View) -> bool:
 def _file_of(view: View) -> EncodedPicture | None:
     """The picture's file, if its bytes alone give the pixels. A RAW file's do not."""
     pixels = view.pixels
-    if not isinstance(pixels, EncodedPicture) or view.sensor or getattr(pixels, "is_raw", False):
+    if not isinstance(pixels, EncodedPicture) or view.sensor or pixels.is_raw:
         return None
     return pixels if pixels.file_type in _KEPT_AS_FILES else None
 
