@@ -1,9 +1,11 @@
 """The `flow` feed beside NumPy and OpenCV code with torchvision's colour jitter.
 
 It needs torch and torchvision. The usual peer is what flow repositories pass around: jitter and
-erase the whole pictures, resize them and the flow, flip, crop. The tuned one crops first. Both run in
-a DataLoader with as many workers as ours, and draw from the same ranges. Contenders take turns; a turn
-first drains what was prefetched.
+erase the whole pictures, resize them and the flow, crop, flip. The tuned one crops first. Both run
+in a DataLoader with as many workers as ours, and draw from the same ranges. Ours also moves the
+second view, and turns hue by a matrix where torchvision goes through HSV.
+
+Contenders take turns; a turn first drains what was prefetched.
 """
 
 import argparse

@@ -42,7 +42,7 @@ def inner(image):
 
 
 def check_ruler(moved, least, tolerance=0.1):
-    """The second picture, at the end of each vector, shows the point that the first one moved to."""
+    """The second picture, at the end of each vector, shows where the point moved to."""
     link, first = moved.links["flow"], moved.views["first"].image
     ends = centres(link.size) + link.values
     second = moved.views["second"].image
@@ -215,3 +215,13 @@ def test_the_flow_recipe_moves_and_erases_only_the_second_view(real):
     assert 10 < sum("erase" in text for text in seconds) < 30
     apart = [(p.layers("first")[0].matrix != p.layers("second")[0].matrix).any() for p in plans]
     assert 10 < sum(apart) < 30
+
+
+@pytest.mark.parametrize("op", GEOMETRIC[-4:], ids=lambda op: op.name)
+def test_curved_flow_ends_where_the_plan_takes_its_end(op):
+    plan = vm.Recipe([op]).plan(SWIRL, seed=5)
+    link = plan.apply(flow_pair(np.tile((7.3, -4.6), (*SIZE[::-1], 1)))).links["flow"]
+    starts = centres(SIZE)[link.valid]
+    ends = plan.invert_points(starts + link.values[link.valid], "second")
+    assert link.valid.mean() > 0.6
+    assert abs(ends - plan.invert_points(starts, "first") - (7.3, -4.6)).max() < 0.03

@@ -9,6 +9,7 @@ import numpy as np
 
 from visionmill._geometry import matrices, rings
 from visionmill._geometry.chain import Mapping
+from visionmill._geometry.forwarding import forward_many
 from visionmill._geometry.matrices import Matrix
 from visionmill._geometry.resample import Patch, resample_window
 from visionmill._model.links import Link, blanked
@@ -18,7 +19,6 @@ from visionmill._runtime.arrays import Array, Size
 _EDGE = 0.1
 _MARGIN = 3  # source pixels around the support that the edge test and the interpolation read
 _TIE_BREAK = 1e-3  # as for masks: a centre on the line between two pixels takes the later one
-_ROUND_TRIP = 0.01  # pixels
 _INVALID, _ROUGH, _SMOOTH = 0, 1, 2
 
 
@@ -52,7 +52,7 @@ def gathered(values: Array, rows: Array, columns: Array) -> Array:
         words = np.ascontiguousarray(values).view(np.uint64)[:, :, 0]
         return gathered(words, rows, columns)[:, :, None].view(np.float32)
     if rows.shape[1] == 1 == columns.shape[0]:
-        return values.take(rows[:, 0], 0).take(columns[0], 1)
+        return np.asarray(values.take(rows[:, 0], 0).take(columns[0], 1))
     return np.asarray(values.take(rows * values.shape[1] + columns))
 
 
@@ -135,13 +135,9 @@ def _curved_flow(
 ) -> Array:
     """The rule point by point. `valid` loses the points for which the target has no place."""
     rows, columns = np.nonzero(valid)
-    # In runs, which bounds the memory that a distortion's inverse takes.
-    for start in range(0, len(rows), 1 << 14):
-        at = rows[start : start + (1 << 14)], columns[start : start + (1 << 14)]
-        x, y = (np.broadcast_to(origins[i], valid.shape)[at] + values[(*at, i)] for i in (0, 1))
-        new_x, new_y = target.forward(x, y)
-        # There is no way back from past a horizon, or from outside a distortion's frame.
-        back_x, back_y = target.backward(new_x, new_y)
-        valid[at] = abs(back_x - x) + abs(back_y - y) < _ROUND_TRIP
-        values[at] = np.stack([new_x - at[1], new_y - at[0]], axis=1).clip(-1e9, 1e9) - 0.5
+    x, y = (np.broadcast_to(origins[i], valid.shape)[valid] + values[valid, i] for i in (0, 1))
+    ends, has_place = forward_many(target, x + 1j * y)
+    ends -= columns + 1j * rows + (0.5 + 0.5j)
+    values.view(np.complex64)[valid, 0] = np.where(has_place, ends, 0)
+    valid[rows, columns] = has_place
     return values

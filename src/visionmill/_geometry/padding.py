@@ -78,7 +78,7 @@ def pad(
 
 def _pair(name: str, given: int | Size) -> list[int]:
     sides = given if isinstance(given, (tuple, list)) and len(given) == 2 else (given, given)
-    return [whole_number(name, side, 1, MAX_SIDE) for side in sides]  # type: ignore[arg-type]
+    return [whole_number(name, side, 1, MAX_SIDE) for side in sides]
 
 
 def _holds(dtype: np.dtype[np.generic], fill: object) -> bool:

@@ -50,4 +50,4 @@ def project(
     within = np.isfinite(pixels) if size is None else (pixels >= 0) & (pixels < size)
     if clip and size is not None:
         pixels = pixels.clip(0.5, np.subtract(size, 0.5))
-    return Projection(pixels, behind, within.all(axis=-1))
+    return Projection(pixels, behind, np.asarray(within.all(axis=-1)))
