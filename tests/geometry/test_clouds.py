@@ -66,7 +66,7 @@ def test_points_and_scene_flow_follow_a_recipe(recipe):
 
 def test_flow_that_cannot_follow_a_mirror_is_refused_and_so_is_its_scene_flow():
     partial = replace(WALL, links={name: WALL.links[name] for name in ("flow", "disparity")})
-    with pytest.raises(vm.RecipeError, match=r"link 'flow' .* disparity of left_next on the pixels"):
+    with pytest.raises(vm.RecipeError, match=r"link 'flow' .* disparity of left_next on"):
         run(partial, ops.HorizontalFlip(p=1e-9))
     with pytest.raises(vm.InputError, match="on='left'"):
         flow.scene_flow(partial)
