@@ -126,16 +126,16 @@ def test_each_tick_takes_its_nearest_frame(gaps, fps):
             assert distances.min() >= 0.5 - 1e-6
 
 
-@pytest.mark.parametrize(
-    "times", [None, [*range(0, 600, 20), *range(600, 1200, 20)][::2][:20] + [*range(800, 1200, 20)]]
-)
+@pytest.mark.parametrize("times", [None, [*range(0, 800, 40), *range(800, 1200, 20)]])
 def test_offsets_in_seconds(tmp_path, times):
     source = video(tmp_path / "a.mp4", 40, times=times)
     _, data = made(source, tmp_path, past="0,-0.2s", future="0.4s", stride=1)
-    assert len(data) >= 20
+    assert len(data) == (16 if times else 25)
     for sample in data:
         now, before, after = sample.attributes["window"]["times"]
-        assert (before - now, after - now) == pytest.approx((-0.2, 0.4), abs=0.0101)
+        assert (before - now, after - now) == pytest.approx(
+            (-0.2, 0.4), abs=0.0201 if times else 1e-6
+        )
 
 
 @pytest.mark.parametrize("decoded", [False, True])
@@ -202,7 +202,7 @@ def test_odd_sizes(tmp_path, size):
     assert_true_to_pixels(made(source, tmp_path, **SHORT | {"size": size})[1])
 
 
-def test_a_size_that_changes_with_a_clock_that_restarts(tmp_path):
+def test_a_size_that_changes(tmp_path):
     small = video(tmp_path / "small.ts", 6)
     large = video(tmp_path / "large.ts", [cv2.resize(frame(n), (192, 128)) for n in range(6, 12)])
     (source := tmp_path / "both.h264").write_bytes(b"".join(map(elementary, (small, large))))
@@ -227,6 +227,17 @@ def test_a_cut_off_video_gives_its_good_frames(tmp_path, name, codec, share):
     for _ in range(2):
         result, data = made(source, tmp_path, **SHORT)
         assert 8 < result.frames < 60 and "cut-off-video" in kinds(result)
+    assert_true_to_pixels(data)
+
+
+@pytest.mark.parametrize("share", [0.61, 0.7, 0.77])
+@pytest.mark.parametrize("name", ["a.ts", "a.mp4"])
+def test_a_cut_in_a_file_that_states_no_length(tmp_path, name, share):
+    muxing = {"movflags": "frag_keyframe+empty_moov"} if name == "a.mp4" else {}
+    source = video(tmp_path / name, 60, **muxing)
+    source.write_bytes(source.read_bytes()[: int(source.stat().st_size * share)])
+    result, data = made(source, tmp_path, **SHORT)
+    assert "cut-off-video" in kinds(result)
     assert_true_to_pixels(data)
 
 

@@ -178,7 +178,7 @@ def test_frames_labelled_in_other_formats(tmp_path, format):
     vm.convert(sequence(tmp_path / "mot", range(1, 7)), tmp_path / "in", to=format)
     result, data = made(tmp_path)
     assert (result.windows, result.tracks) == (3, 1)
-    assert_true_to_pixels(data)
+    assert_true_to_pixels(data, shift=format == "cvat")  # whose pictures are named from 0
 
 
 def test_the_rate_of_pictures(tmp_path):

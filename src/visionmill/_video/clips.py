@@ -19,7 +19,7 @@ from visionmill._runtime.storage import Storage
 from visionmill._video.decoding import VIDEO_TYPES
 
 _DIGITS = re.compile(r"([0-9]+)")
-_LONGEST_NUMBER = 18
+_LARGEST_NUMBER = 1 << 62
 _SETTING = re.compile(r"(?m)^[ \t]*+(\w++)[ \t]*+[=:](.*)$")
 
 
@@ -123,7 +123,7 @@ def _series(keys: list[str]) -> tuple[dict[tuple[str, str], list[tuple[int, str]
         places = range(len(members[0][0]) - 2, 0, -2)
         at = max(places, key=lambda at: len({parts[at] for parts, _ in members}), default=None)
         for parts, key in members:
-            if at is not None and len(parts[at].lstrip("0")) <= _LONGEST_NUMBER:
+            if at is not None and int(parts[at]) <= _LARGEST_NUMBER:
                 around = "".join(parts[:at]), "".join(parts[at + 1 :])
                 series.setdefault(around, []).append((int(parts[at]), key))
     series = {around: members for around, members in series.items() if len(members) > 1}

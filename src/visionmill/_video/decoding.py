@@ -13,6 +13,7 @@ from visionmill._runtime.arrays import SIZE_LIMIT, within_size_limit
 from visionmill._runtime.errors import InputError, Problem, warning
 from visionmill._runtime.extras import import_extra
 from visionmill._runtime.storage import Storage, is_remote
+from visionmill._video.cuts import is_torn, shortfall, whole_packets
 from visionmill._video.frames import Frame
 from visionmill._video.scaling import Decoded, Scaler, turn_of
 
@@ -76,8 +77,9 @@ class Video:
         """Frames after a loss could not be numbered, and would show the loss too."""
         error_type, times = library().FFmpegError, deque[float](maxlen=2)
         count, packets, end, fault = 0, 0, 0.0, ""
+        torn = is_torn(container, stream, self._storage, self._key)
         try:
-            for packet in (packet for packet in container.demux() if packet.size):
+            for packet in whole_packets(container, stream, torn):
                 if (at := packet.dts if packet.pts is None else packet.pts) is not None:
                     end = max(end, float((at + (packet.duration or 0)) * packet.time_base))
                 if packet.stream_index != stream.index:
@@ -95,7 +97,8 @@ class Video:
                     yield frame
         except error_type as error:
             fault = error.strerror or "it cannot be decoded"
-        fault = fault or _shortfall(container, stream, packets, end)
+        fault = fault or ("it ends too early" if torn else "")
+        fault = fault or shortfall(container, stream, packets, end)
         with contextlib.suppress(error_type):
             for frame in stream.codec_context.decode(None):  # those held back for B-frames
                 frame.time_base = stream.time_base
@@ -151,16 +154,3 @@ class Video:
     def _broken(self, cause: str) -> InputError:
         cause += "; replace or remove the file"
         return InputError(cause, file=self._file, kind="broken-video")
-
-
-def _shortfall(container: Any, stream: Any, packets: int, end: float) -> str:
-    """A file that is cut between two frames reads without an error, but its header tells."""
-    step = 1 / float(stream.guessed_rate or stream.average_rate or 25)
-    if container.format.name.startswith("mov"):
-        listed = len(stream.index_entries)
-        return f"its index lists {listed:,} frames" if packets < listed else ""
-    if container.format.name == "avi":
-        due, slack = float(stream.frames * stream.time_base), 1.5 * step
-    else:
-        due, slack = (container.duration or 0) / 1e6, max(0.1, 2.5 * step)
-    return f"it ends at {end:.2f} of {due:.2f} seconds" if 0 < end < due - slack else ""

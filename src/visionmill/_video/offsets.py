@@ -77,7 +77,7 @@ class Shape:
         if self.needs_times and not _is_even(numbers, times):
             for view, offset in enumerate(self.offsets):
                 if offset.in_seconds:
-                    rows[:, view] = _nearest(times, times + offset.value, step / 2)
+                    rows[:, view] = _nearest(times, times + offset.value, step)
         return rows
 
     def windows(self, numbers: Array, times: Array, stride: int) -> tuple[Array, int]:
@@ -118,8 +118,10 @@ def _is_even(numbers: Array, times: Array) -> bool:
     return bool(drift.max() < _EVEN * step)
 
 
-def _nearest(times: Array, wanted: Array, slack: float) -> Array:
+def _nearest(times: Array, wanted: Array, step: float) -> Array:
+    """Where frames are further apart than usual, one that is a whole step off will still do."""
     after = np.searchsorted(times, wanted).clip(1, len(times) - 1)
     rows: Array = after - (wanted - times[after - 1] <= times[after] - wanted)
+    slack = np.where((wanted < times[0]) | (wanted > times[-1]), step / 2, step)
     rows[np.abs(times[rows] - wanted) > slack + 1e-6] = -1
     return rows

@@ -32,7 +32,7 @@ def turn_of(frame: Any) -> int | None:
         return 1
     values = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].astype(float)
     signs = np.sign(values) * (np.abs(values) > 0.01 * np.abs(values).max())
-    return _TURNS.get(tuple(signs.astype(int).tolist()))  # type: ignore[arg-type]
+    return _TURNS.get(tuple(signs.astype(int).tolist()))
 
 
 class Scaler:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
 
@@ -20,8 +21,9 @@ def link(frames: Iterable[tuple[int, Array]], gate: float) -> list[Array]:
     """For each frame's number and boxes (in shares of the frame), their tracks, counted from 1."""
     solve = import_extra("scipy.optimize", "video", "tracking").linear_sum_assignment
     # A row for each live track: its centre and size, its centre's speed, and so on.
-    boxes, speeds = np.zeros((0, 4)), np.zeros((0, 2))
-    ids, seen_at, steps = (np.zeros(0, np.int64) for _ in range(3))
+    boxes: Array = np.zeros((0, 4))
+    speeds: Array = np.zeros((0, 2))
+    ids, seen_at, steps = (cast(Array, np.zeros(0, np.int64)) for _ in range(3))
     result, count = [], 0
     for number, corners in frames:
         found = np.hstack([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]])

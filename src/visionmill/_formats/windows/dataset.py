@@ -53,15 +53,6 @@ class WindowsDataset(Dataset):
         """What asks for these takes a sample for a picture's file."""
         raise not_pictures(self._stored.storage.address())
 
-    def _frame_ids(self, index: int) -> list[int]:
-        """For each view, its frame's number among all stored frames, from 0 to `_frame_count`."""
-        ids: list[int] = self._stored.windows.frames[self._rows[index]].tolist()
-        return ids
-
-    @property
-    def _frame_count(self) -> int:
-        return len(self._stored.frames.number)
-
     def _spans(self) -> Spans:
         frames, rows = self._stored.frames, self._stored.windows.frames[self._rows]
         names = np.array([clip.name for clip in self._stored.manifest.clips], object)
@@ -76,7 +67,7 @@ class WindowsDataset(Dataset):
         return {clip.name: clip.content for clip in self._stored.manifest.clips}
 
     def _key(self, index: int) -> str:
-        return self._stored.frame_key(self._frame_ids(index)[0])
+        return self._stored.frame_key(self._stored.windows.frames.item(self._rows[index], 0))
 
     def _stamp(self, index: int) -> str:
         return f"{self._content} {self._rows[index]}"

@@ -48,7 +48,7 @@ class WindowsReader:
         return list(CLASSES)
 
     def clip(self, frame: int) -> str:
-        return self.manifest.clips[self.frames.clip.item(frame)].name
+        return self.manifest.clips[int(self.frames.clip.item(frame))].name
 
     def frame_key(self, frame: int) -> str:
         return frame_key(self.clip(frame), self.frames.number.item(frame))

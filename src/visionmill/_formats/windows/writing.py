@@ -67,7 +67,11 @@ def publish(
         # So that a power cut cannot take the new files once the old ones are deleted.
         output.flush(wanted - {shard.name for shard in earlier.shards})
     put_if_other(output, MANIFEST, manifest.encode())
-    patterns = {"": TABLE_NAME, FRAMES: pack.INDEX_NAME, f"{FRAMES}/shards": pack.SHARD_NAME}
+    patterns = {
+        "": TABLE_NAME,
+        FRAMES: pack.INDEX_NAME.pattern,
+        f"{FRAMES}/shards": pack.SHARD_NAME,
+    }
     ours = [
         f"{folder}/{name}".lstrip("/")
         for folder, pattern in patterns.items()
@@ -86,7 +90,7 @@ def tracks_key(clip: str) -> str:
 def write_split(data: WindowsDataset, output: Storage, splits: Sequence[str | None]) -> None:
     """Copy `data` to `output` with a split for each of its windows; None leaves one out.
 
-    Every frame is copied, so `_frame_ids` stay as they are.
+    Every frame is copied, so the table of frames stays as it is.
     """
     stored, source = data._stored, data._stored.storage
     for name in set(splits) - {None, *SPLITS}:

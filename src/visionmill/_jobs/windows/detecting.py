@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from visionmill._formats.windows import STATE
-from visionmill._jobs.windows.people import person_classes
+from visionmill._jobs.windows.labels import person_classes
 from visionmill._jobs.windows.pieces import Row, keep, kept
 from visionmill._jobs.windows.settings import Choosing
 from visionmill._learn.detector import Thresholds
@@ -36,6 +36,7 @@ class Model:
         self._classes = person_classes(detector.classes, choosing.people, self.name)
         self.identity = digest(ascii((detector.identity, self._thresholds, self._classes)).encode())
         self.is_repeatable = not isinstance(detector, FunctionDetector)
+        self.record = self.identity if self.is_repeatable else self.name  # for the manifest
 
     def find(self, images: Sequence[Array]) -> list[list[Row]]:
         with _IN_USE:

@@ -88,12 +88,17 @@ def verify_windows(
 
 
 def _require_same_frames(reader: WindowsReader, pack: PackReader) -> None:
-    names = ([s.name.rpartition("/")[2] for s in each.manifest.shards] for each in (reader, pack))
-    places = (
-        np.column_stack([each.shard, each.offset, each.length, each.crc32c])
-        for each in (reader.frames, pack.places)
+    ours, theirs = (
+        (
+            [shard.name.rpartition("/")[2] for shard in shards],
+            np.unique(np.column_stack([at.shard, at.offset, at.length, at.crc32c]), axis=0),
+        )
+        for shards, at in (
+            (reader.manifest.shards, reader.frames),
+            (pack.manifest.shards, pack.places),
+        )
     )
-    if next(names) != next(names) or not np.array_equal(*(np.unique(p, axis=0) for p in places)):
+    if ours[0] != theirs[0] or not np.array_equal(ours[1], theirs[1]):
         cause = "its pack is not the one that its tables name; run `windows` again"
         raise InputError(cause, file=reader.storage.address(), kind="damaged-pack")
 

@@ -2,65 +2,38 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from visionmill._formats.base import ReadOptions
 from visionmill._formats.pack.index import arrow
 from visionmill._formats.windows import is_windows
 from visionmill._formats.windows.writing import claimed
 from visionmill._jobs.windows.detecting import Model
-from visionmill._jobs.windows.joining import Joined, join
-from visionmill._jobs.windows.pieces import NOTES, Piece
-from visionmill._jobs.windows.planning import Planned, count_lost, no_windows, plan, require_apart
+from visionmill._jobs.windows.pieces import NOTES
+from visionmill._jobs.windows.planning import count_lost, no_windows, plan, require_apart
 from visionmill._jobs.windows.publishing import publish_clips
+from visionmill._jobs.windows.running import (
+    WindowsResult,
+    count_up,
+    join_all,
+    stop_if_strict,
+    store_all,
+)
 from visionmill._jobs.windows.settings import Choosing, Storing, frame_size, positive
-from visionmill._jobs.windows.storing import Outcome, Storer
+from visionmill._jobs.windows.storing import Storer
 from visionmill._learn.detector import require_share
-from visionmill._runtime.errors import InputError, Problem, UsageError, warning, whole_number
-from visionmill._runtime.executors import Executor, make_executor
+from visionmill._runtime.errors import UsageError, whole_number
+from visionmill._runtime.executors import make_executor
 from visionmill._runtime.storage import open_storage
 from visionmill._video.clips import find_clips, open_clips
 from visionmill._video.offsets import Shape
 
 if TYPE_CHECKING:
     from visionmill._learn.loading import Model as GivenModel
-
-
-@dataclass
-class WindowsResult:
-    """`windows` to `bytes` are of the whole output; `processed` to `pending` count clips.
-
-    instances: people, counted once in each stored frame.
-    incomplete, unseen: windows that were left out for a missing frame, and by `min_seen`.
-    detected: frames that the detector saw in this run.
-    """
-
-    windows: int = 0
-    frames: int = 0
-    clips: int = 0
-    instances: int = 0
-    tracks: int = 0
-    splits: dict[str, int] = field(default_factory=dict)
-    incomplete: int = 0
-    unseen: int = 0
-    bytes: int = 0
-    detected: int = 0
-    processed: int = 0
-    unchanged: int = 0
-    skipped: int = 0
-    pruned: int = 0
-    pending: int = 0
-    seconds: float = 0.0
-    problems: list[Problem] = field(default_factory=list)
 
 
 def windows(
@@ -147,7 +120,7 @@ def windows(
     result = WindowsResult(problems=[*source.problems, *problems, *faults])
     if not planned:
         raise no_windows(result.problems, place)
-    _stop_if_strict(strict, result.problems)
+    stop_if_strict(strict, result.problems)
     loading = {"classes": classes, "layout": layout, "input_size": input_size, "device": device}
     model = None if detector is None else Model(detector, loading, choosing)
     result.problems += model.problems if model else []
@@ -160,96 +133,23 @@ def windows(
     with claimed(output, for_split=False) as earlier:
         count_lost(earlier, {each.clip.name for each in planned}, prune, output, result.problems)
         pieces = [piece for each in planned for piece in each.pieces]
-        outcomes = _store(pieces, storer, workforce, strict, on_progress)
-        joined = _join(planned, outcomes, storer, choosing, result)
-        _stop_if_strict(strict, result.problems)
+        outcomes = store_all(pieces, storer, workforce, strict, on_progress)
+        joined = join_all(planned, outcomes, storer, choosing, result)
+        stop_if_strict(strict, result.problems)
         if not result.pending:
             if not any(len(clip.windows) for clip in joined):
                 raise no_windows(result.problems, place)
             made = {clip.record.name for clip in joined}
             result.pruned = count_lost(earlier, made, prune, output, result.problems)
-            identity = model.identity if model and model.is_repeatable else model and model.name
+            identity = model.record if model else None
             manifest = publish_clips(output, joined, storing, choosing, identity, earlier)
             wanted = {piece.note_key(storing) for piece in pieces}
             for key in {f"{NOTES}/{name}" for name in output.names(NOTES)} - wanted:
                 output.delete(key)
             files = manifest.frames, manifest.windows, *manifest.shards
             result.bytes = sum(file.size for file in files)
-            _count(joined, result, place)
+            count_up(joined, result, place)
     result.skipped = len(clips) - len(joined) - result.pending
     result.skipped += sum(problem.severity == "error" for problem in problems)
     result.seconds = time.perf_counter() - started
     return result
-
-
-def _stop_if_strict(strict: bool, problems: Sequence[Problem]) -> None:
-    for problem in problems if strict else ():
-        if problem.severity == "error":
-            raise InputError.of(problem)
-
-
-def _store(
-    pieces: Sequence[Piece],
-    storer: Storer,
-    workforce: Executor,
-    strict: bool,
-    on_progress: Callable[[int, int], None] | None,
-) -> list[Outcome]:
-    outcomes = [Outcome(storer.is_fresh(piece)) for piece in pieces]
-    due = [at for at, outcome in enumerate(outcomes) if not outcome.is_done]
-    on_progress = on_progress or (lambda done, total: None)
-    on_progress(0, len(due))
-    with contextlib.closing(workforce.map(storer, [pieces[at] for at in due])) as results:
-        for done, (at, outcome) in enumerate(zip(due, results, strict=True), 1):
-            outcomes[at] = outcome
-            _stop_if_strict(strict, [outcome.fault] if outcome.fault else [])
-            on_progress(done, len(due))
-            if storer.stop and storer.stop.is_set():
-                break
-    return outcomes
-
-
-def _join(
-    planned: Sequence[Planned],
-    outcomes: Sequence[Outcome],
-    storer: Storer,
-    choosing: Choosing,
-    result: WindowsResult,
-) -> list[Joined]:
-    joined, rest = [], iter(outcomes)
-    is_whole = storer.storing.fps is None and storer.storing.max_frames is None
-    result.detected = sum(outcome.detected for outcome in outcomes)
-    for clip, file, split, labels, pieces in planned:
-        own = [next(rest) for _ in pieces]
-        if faults := [outcome.fault for outcome in own if outcome.fault]:
-            result.problems += faults
-        elif not all(outcome.is_done for outcome in own):
-            result.pending += 1
-        else:
-            try:
-                notes = [storer.finished_note(piece) for piece in pieces]
-                joined.append(join(clip, file, split, notes, labels, choosing, is_whole))
-            except InputError as error:
-                result.problems.append(error.problem)
-                continue
-            result.problems += dict.fromkeys(joined[-1].problems)
-            was_decoded = any(outcome.was_decoded for outcome in own)
-            result.processed += was_decoded
-            result.unchanged += not was_decoded
-    return joined
-
-
-def _count(clips: Sequence[Joined], result: WindowsResult, address: str) -> None:
-    splits: Counter[str] = Counter()
-    firsts: dict[str, str] = {}
-    for clip in clips:
-        splits[clip.split] += len(clip.windows)
-        result.frames += len(clip.counts)
-        result.instances += len(clip.people)
-        result.tracks += len(np.unique(clip.track_ids))
-        result.incomplete += clip.incomplete
-        result.unseen += clip.unseen
-        if (first := firsts.setdefault(clip.record.content, clip.record.name)) != clip.record.name:
-            cause = f"the clips '{first}' and '{clip.record.name}' have the same frames"
-            result.problems.append(warning("same-clip", address, cause))
-    result.windows, result.clips, result.splits = splits.total(), len(clips), dict(+splits)

@@ -10,7 +10,7 @@ import numpy as np
 
 from visionmill._formats.pack.manifest import Shard
 from visionmill._formats.windows.manifest import ClipRecord
-from visionmill._jobs.windows.people import Labels, usual_shift
+from visionmill._jobs.windows.labels import Labels, usual_shift
 from visionmill._jobs.windows.pieces import Note, StoredFrame
 from visionmill._jobs.windows.settings import Choosing
 from visionmill._runtime.arrays import Array
@@ -111,7 +111,8 @@ def why_none(shape: Shape, numbers: Array, times: Array, file: str) -> Problem:
         cause = (
             f"every window needs a frame that is missing: it has {len(numbers):,} of the numbers"
         )
-        cause += f" {numbers[0]} to {numbers[-1]}, mostly {apart} apart, and offsets go by number"
+        cause += f" {numbers[0]} to {numbers[-1]}, mostly {apart} apart, and offsets go by number; "
+        cause += "choose offsets that fit, number the pictures in turn, or lower --fps"
     return warning("missing-frame", file, cause)
 
 

@@ -11,7 +11,8 @@ from visionmill._formats.source import Source
 from visionmill._formats.splits import split_of_folder
 from visionmill._formats.windows.manifest import Manifest
 from visionmill._jobs.windows.joining import too_short
-from visionmill._jobs.windows.people import LabelFinder, Labels
+from visionmill._jobs.windows.labels import Labels
+from visionmill._jobs.windows.people import LabelFinder
 from visionmill._jobs.windows.pieces import Piece, pieces_of
 from visionmill._jobs.windows.settings import Choosing, Storing
 from visionmill._runtime.errors import InputError, Problem, UsageError

@@ -60,7 +60,7 @@ def publish_clips(
         frames=put_table(output, "frames", tables.encode_frames(frames)),
         windows=put_table(output, "windows", tables.encode_windows(windows)),
         shards=[
-            FrameShard(**msgspec.structs.asdict(shard) | {"name": f"{FRAMES}/{shard.name}"})
+            FrameShard(f"{FRAMES}/{shard.name}", *msgspec.structs.astuple(shard)[1:])
             for shard in shards
         ],
     )

@@ -1,0 +1,53 @@
+"""Telling that a video file is cut off, which FFmpeg often takes for its end."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from visionmill._runtime.storage import Storage
+
+_TRANSPORT_PACKETS = (188, 192, 204)  # bytes
+_MOST_BOXES = 20_000
+
+
+def is_torn(container: Any, stream: Any, storage: Storage, key: str) -> bool:
+    """For the forms that state no length: whether the file ends inside one of its own units."""
+    size = storage.size(key)
+    if container.format.name == "mpegts":
+        return all(size % packet for packet in _TRANSPORT_PACKETS)
+    if not container.format.name.startswith("mov") or stream.frames:
+        return False
+    at = 0
+    for _ in range(_MOST_BOXES):  # an MP4 in fragments
+        if at >= size:
+            break
+        head = storage.read(key, at, 16)
+        length = int.from_bytes(head[:4])
+        length = int.from_bytes(head[8:]) if length == 1 else length
+        if len(head) < 8 or length < 8:
+            return len(head) < 8
+        at += length
+    return at > size
+
+
+def whole_packets(container: Any, stream: Any, torn: bool) -> Iterator[Any]:
+    """Of all streams; but of a torn file only the video's, without its last."""
+    if not torn:
+        return (packet for packet in container.demux() if packet.size)
+    packets = (packet for packet in container.demux(stream) if packet.size)
+    return (packet for packet, _ in itertools.pairwise(packets))
+
+
+def shortfall(container: Any, stream: Any, packets: int, end: float) -> str:
+    """A file that is cut between two frames reads without an error, but its header tells."""
+    step = 1 / float(stream.guessed_rate or stream.average_rate or 25)
+    if container.format.name.startswith("mov"):
+        listed = len(stream.index_entries)
+        return f"its index lists {listed:,} frames" if packets < listed else ""
+    if container.format.name == "avi":
+        due, slack = float(stream.frames * stream.time_base), 1.5 * step
+    else:
+        due, slack = (container.duration or 0) / 1e6, max(0.1, 2.5 * step)
+    return f"it ends at {end:.2f} of {due:.2f} seconds" if 0 < end < due - slack else ""
