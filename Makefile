@@ -28,6 +28,7 @@ bench: .venv/installed-dev .venv-peers/installed
 	$(BIN)/python benchmarks/check.py
 	.venv-peers/bin/python benchmarks/feed.py
 	$(BIN)/python benchmarks/pack.py
+	$(BIN)/python benchmarks/raw.py
 	$(BIN)/python benchmarks/chip.py
 	$(BIN)/python benchmarks/predict.py sahi --python .venv-peers/bin/python
 	$(BIN)/python benchmarks/predict.py scale
