@@ -12,7 +12,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from visionmill._codecs import jpeg, tiff
+from visionmill._codecs import jpeg, png, tiff
 from visionmill._codecs.jpeg_header import read_header
 from visionmill._runtime.arrays import SIZE_LIMIT, Array, Size, to_8_bits, within_size_limit
 from visionmill._runtime.errors import InputError, RecipeError, VisionmillError
@@ -111,6 +111,10 @@ class EncodedPicture:
             pixels = jpeg.decode(self.content)
             if pixels is not None and self._colour != "CMYK":
                 return pixels[:, :, 0] if self._mode == "stored" and self.is_grey else pixels
+        if self.file_type == "png":
+            pixels = png.decode(self.content, keep_alpha=self._mode == "stored")
+            if pixels is not None:
+                return pixels
         picture = self._open()
         picture.load()
         if self.file_type == "png" and self.content[_PNG_BIT_DEPTH_AT] == 16:
