@@ -54,9 +54,8 @@ def for_display(image: Array, sensor: Sensor | None) -> Array:
         return developed(image, sensor)
     even = image if sensor.packed else image[: height & ~1, : width & ~1]
     cells = bayer.demosaic_halved(even, sensor.pattern)
-    return cv2.resize(
-        developed(cells, replace(sensor, pattern=None, packed=False)), (width, height)
-    )
+    shown = developed(cells, replace(sensor, pattern=None, packed=False))
+    return np.asarray(cv2.resize(shown, (width, height)))
 
 
 def _restore_highlights(pixels: Array, gains: Array) -> None:
