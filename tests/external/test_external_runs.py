@@ -93,7 +93,7 @@ def test_a_whole_run(project, capfd, monkeypatch):
     )
     result = project.train(steps=100)
     assert (result.step, result.checkpoint) == (100, f"{project.run}/train/model.ckpt-100")
-    assert Path(result.model).read_text() == "weights of 100" and not result.problems
+    assert Path(result.model).read_text() == "weights of 100" and kinds(result) == ["no-metrics"]
     assert "dog" in Path(result.model).with_name("label-map.pbtxt").read_text()
     note = project.note("train")
     assert note["sizes"] == expected_sizes(project.data)
@@ -211,6 +211,19 @@ def test_a_run_in_a_bucket_goes_on_and_keeps_earlier_work(project, bucket):  # n
     assert now.keys() > earlier.keys() and now["run/logs/train.log"].count(b"hello") == 2
     assert not [key for key in now if "/." in key]
     assert not os.listdir(project.root / "cache/visionmill/runs")
+
+
+def test_a_run_that_has_moved_names_its_checkpoints_where_they_lie(project):
+    project.write(export=None).train()
+    state = (  # as tf.compat.v1.train.Saver writes it
+        'model_checkpoint_path: "{0}model.ckpt-100"\n'
+        'all_model_checkpoint_paths: "{0}model.ckpt-20"\n'
+        "last_preserved_timestamp: 1.5\n"
+    )
+    for elsewhere in ("/home/a b/é/train/", r"C:\\runs\\train\\", ""):
+        write(project.run, {"train/checkpoint": state.format(elsewhere)})
+        project.train()
+        assert (project.run / "train/checkpoint").read_text() == state.format("")
 
 
 def test_the_last_evaluation_gives_the_metrics(project):

@@ -4,6 +4,7 @@ import http.client
 import os
 import re
 import tarfile
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
@@ -17,7 +18,9 @@ import visionmill as vm
 from visionmill._learn.tools import syncing
 from visionmill._learn.tools.archives import unpack
 from visionmill._learn.tools.board import tensorboard
+from visionmill._learn.tools.mirror import Receipt
 from visionmill._learn.tools.syncing import working_folder
+from visionmill._runtime.storage import lease
 
 
 def special(kind, **others):
@@ -138,3 +141,64 @@ def test_what_cannot_be_sent_is_tried_again_or_kept(bucket, server, caplog):  # 
         server.deny = True
         write(work.path, {"b": "2"})
     assert str(work.path) in str(raised.value) and (work.path / "b").read_text() == "2"
+
+
+def cut_off(run, server, files):  # noqa: F811
+    """A run that sends `early`, and then ends without having sent these."""
+    with pytest.raises(vm.OutputError, match="are kept in"), working_folder(run) as work:
+        write(work.path, {"early": "sent"})
+        work.sync()
+        write(work.path, files)
+        server.deny = True
+    server.deny = False
+    return work.path
+
+
+@pytest.fixture
+def short_lease(monkeypatch):
+    monkeypatch.setattr(lease, "LAPSE_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
+
+
+def test_the_next_start_sends_what_was_not_sent(bucket, server, short_lease):  # noqa: F811
+    run = f"s3://{bucket.name}/run"
+    cut_off(run, server, {"weights/1": "hours", "half.tmp": ""})
+    bucket.put_object(Key="run/early", Body=b"edited")
+    cut_off(run, server, {"weights/2": "more hours"})
+    bucket.put_object(Key="run/early", Body=b"edited")
+    with working_folder(run) as work:
+        assert (work.path / "weights/2").read_text() == "more hours"
+    expected = {"early": b"edited", "weights/1": b"hours", "weights/2": b"more hours"}
+    assert objects(bucket) == {f"run/{key}": content for key, content in expected.items()}
+    assert not os.listdir(work.path.parent)
+
+
+def test_unsent_work_is_kept_apart_from_a_run_that_has_moved_on(
+    bucket,  # noqa: F811
+    server,  # noqa: F811
+    short_lease,
+    monkeypatch,
+    tmp_path,
+    caplog,
+):
+    run = f"s3://{bucket.name}/run"
+    path = cut_off(run, server, {"weights": "first"})
+    with monkeypatch.context() as other_machine:
+        other_machine.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
+        with working_folder(run) as work:
+            write(work.path, {"weights": "newer"})
+    cut_off(run, server, {"weights": "second"})
+    assert objects(bucket)["run/weights"] == b"newer"
+    bucket.Object("run/early").delete()  # someone is clearing the run out
+    with working_folder(run):
+        pass
+    assert objects(bucket) == {"run/weights": b"newer"}
+    kept = sorted(path.parent.iterdir())
+    assert [(each / "weights").read_text() for each in kept] == ["first", "second"]
+    assert all(str(each) in caplog.text for each in kept)
+
+
+def test_a_receipt_of_version_1_opens(tmp_path):
+    sample = Path(__file__).parents[1] / "samples/run-receipt-v1.json"
+    write(tmp_path, {".visionmill/sent.json": sample.read_text()})
+    assert Receipt.left_in(tmp_path) == Receipt("5f0c1a7e9b3d2c48", {"train.log": (17, 4, 9)})

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from visionmill._learn.tools.archives import is_archive, unpack
 from visionmill._runtime.errors import InputError, UsageError, suggest
-from visionmill._runtime.storage import LocalStorage, open_storage
+from visionmill._runtime.storage import LocalStorage, open_storage, write_file
 
 _NUMBERED = re.compile(r"((?:model\.)?ckpt-([0-9]{1,18}))(\.index|\.meta|\.data-\d+-of-\d+)?")
+_FOLDER_IN_STATE = re.compile(rb'(model_checkpoint_paths?: *").*[/\\](?=(?:model\.)?ckpt-[0-9]+")')
 
 
 def step_of(name: str) -> int | None:
@@ -24,6 +25,16 @@ def highest(names: Iterable[str]) -> tuple[int, str] | None:
     """The number and prefix of the last whole checkpoint. Its index is written after its data."""
     found = filter(None, map(_NUMBERED.fullmatch, names))
     return max(((int(f[2]), f[1]) for f in found if f[3] in (None, ".index")), default=None)
+
+
+def point_state_at(folder: Path) -> None:
+    """TensorFlow 1 notes whole paths in the file `checkpoint`. In a run that has moved, as to
+    another machine, it would find none of them and begin at step 0. Bare names hold anywhere.
+    """
+    if (state := folder / "checkpoint").is_file():
+        content, changes = _FOLDER_IN_STATE.subn(rb"\1", state.read_bytes())
+        if changes:
+            write_file(str(state), content)
 
 
 def fetch_pretrained(address: str, chosen: str, scratch: Path) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from visionmill._codecs.tf_messages import decode_label_map
-from visionmill._jobs.external.checkpoints import fetch_pretrained, highest, step_of
+from visionmill._jobs.external.checkpoints import fetch_pretrained, highest, point_state_at, step_of
 from visionmill._jobs.external.metrics import last_metrics
 from visionmill._jobs.external.package import fetch_package
 from visionmill._jobs.external.pipeline import MAX_PIPELINE_BYTES, Pipeline
@@ -142,9 +142,8 @@ class _Job:
             if name in commands:
                 children.start(commands[name], self._values)
         children.wait("train")
-        if "evaluate" in commands and not children.wait(
-            "evaluate", self._settings.evaluate_seconds
-        ):
+        seconds = self._settings.evaluate_seconds
+        if was_stopped := "evaluate" in commands and not children.wait("evaluate", seconds):
             self._log.info("Stopped evaluate, which was still running after evaluate_seconds")
         if (last := highest(os.listdir(work.path / "train"))) is None:
             cause = "train ended well, but left no model.ckpt-N.index here; pass it $train_dir"
@@ -153,8 +152,12 @@ class _Job:
         model = self._export(children, step, name) if "export" in commands else None
         evaluated, metrics = last_metrics(work.path)
         if metrics and evaluated < step:
-            cause = f"the metrics are of step {evaluated}, not {step}; raise evaluate_seconds"
+            advice = "raise evaluate_seconds" if was_stopped else "evaluate ended before it"
+            cause = f"the metrics are of step {evaluated}, not {step}; {advice}"
             self._warn("old-metrics", work.address, cause)
+        elif was_stopped and not metrics:
+            cause = "evaluate was stopped, and no scores of it were found; raise evaluate_seconds"
+            self._warn("no-metrics", work.address, cause)
         checkpoint = f"{work.address}/train/{name}"
         return ExternalResult(work.address, checkpoint, step, model, metrics, self._problems)
 
@@ -169,6 +172,7 @@ class _Job:
         for key, step in steps.items():
             if step in newest:
                 work.fetch(key)
+        point_state_at(work.path / "train")
 
     def _export(self, children: Children, step: int, name: str) -> str:
         """Into an empty folder, which TensorFlow insists on, and which shows only once whole."""

@@ -12,15 +12,13 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from visionmill._runtime.digest import digest
+from visionmill._learn.tools.mirror import Receipt, Stamp, mirror_of, set_aside
 from visionmill._runtime.errors import OutputError, UsageError, VisionmillError
 from visionmill._runtime.storage import LocalStorage, Storage, is_hidden, open_storage
-from visionmill._runtime.storage.credentials import connection_settings
 
 _PIECE = 16 << 20
 # Ours, and those that TensorFlow writes a checkpoint under before it renames them.
 _SCRATCH = re.compile(r"\.tmp[0-9a-f]*$|\.tempstate[0-9]*$|ckpt-[0-9]+_temp")
-_Stamp = tuple[int, int, int]  # when it was written, its size, and which file it is
 
 
 class WorkingFolder:
@@ -29,11 +27,11 @@ class WorkingFolder:
     log: told of a sync that failed and will be tried again.
     """
 
-    def __init__(self, storage: Storage, local: LocalStorage) -> None:
+    def __init__(self, storage: Storage, local: LocalStorage, receipt: Receipt) -> None:
         self.address, self.path = storage.address(), Path(local.root)
         self.log = logging.getLogger("visionmill")
         self._storage, self._local = storage, local
-        self._sent: dict[str, _Stamp] = {}
+        self._receipt, self._sent = receipt, receipt.sent
         self._lock = threading.Lock()
 
     def keys(self) -> list[str]:
@@ -53,17 +51,25 @@ class WorkingFolder:
         if self._storage is self._local:
             return
         with self._lock:
-            # Oldest first, so that a file that vouches for others arrives after them.
-            for stamp, key in sorted(self._changed()):
-                try:
-                    self._send(key, stamp)
-                except (FileNotFoundError, _Rewritten):
-                    continue
-                except OSError as error:
-                    cause = f"cannot read it to send it: {error.strerror}"
-                    raise OutputError(cause, file=str(self.path / key)) from error
+            try:
+                self._send_changed()
+            finally:
+                # A full disk must not fail a sync. An old receipt only has files sent twice.
+                with contextlib.suppress(OutputError):
+                    self._receipt.keep(self._local)
 
-    def _changed(self) -> Iterator[tuple[_Stamp, str]]:
+    def _send_changed(self) -> None:
+        # Oldest first, so that a file that vouches for others arrives after them.
+        for stamp, key in sorted(self._changed()):
+            try:
+                self._send(key, stamp)
+            except (FileNotFoundError, _Rewritten):
+                continue
+            except OSError as error:
+                cause = f"cannot read it to send it: {error.strerror}"
+                raise OutputError(cause, file=str(self.path / key)) from error
+
+    def _changed(self) -> Iterator[tuple[Stamp, str]]:
         for folder, folders, names in os.walk(self.path):
             folders[:] = [name for name in folders if not _is_scratch(name)]
             for name in names:
@@ -74,7 +80,7 @@ class WorkingFolder:
                         if stat.S_ISREG(status.st_mode) and self._sent.get(key) != _stamp(status):
                             yield _stamp(status), key
 
-    def _send(self, key: str, stamp: _Stamp) -> None:
+    def _send(self, key: str, stamp: Stamp) -> None:
         _, size, number = stamp
         with open(self.path / key, "rb") as file:
             if os.fstat(file.fileno()).st_ino != number:  # it may name files that are not sent yet
@@ -100,7 +106,8 @@ def working_folder(
 ) -> Iterator[WorkingFolder]:
     """Become the run's only writer. A bucket is synced every `interval` seconds and at the end.
 
-    A bucket's files are fetched first, so that adding to a log keeps its earlier lines.
+    A bucket's files are fetched first, so that adding to a log keeps its earlier lines. Before
+    that, what a killed run on this machine had not sent is sent.
     leave: says which keys can wait for `fetch`.
     """
     if not interval > 0:
@@ -110,12 +117,15 @@ def working_folder(
         raise UsageError("a run is a folder, and this is a file", file=storage.address())
     with storage.claim():
         if isinstance(storage, LocalStorage):
-            yield WorkingFolder(storage, storage)
+            yield WorkingFolder(storage, storage, Receipt())
             return
-        local = LocalStorage(_empty_mirror(storage.address()))
-        folder, is_sent = WorkingFolder(storage, local), True
+        _clear_leftovers(storage)
+        local, receipt = LocalStorage(str(mirror_of(storage.address()))), Receipt()
+        folder, is_sent = WorkingFolder(storage, local, receipt), True
         try:
             with local.claim():
+                receipt.keep(local)
+                receipt.sign(storage)
                 for key in _files(storage):
                     if not leave(key):
                         folder.fetch(key)
@@ -166,23 +176,25 @@ def _sync_last(folder: WorkingFolder) -> None:
         folder.sync()
     except VisionmillError as error:
         cause = f"{error.cause}. The run's files are kept in {folder.path}"
+        cause += ", and the same command sends them"
         raise OutputError(cause, file=error.file, kind=error.kind) from error
 
 
-def _empty_mirror(address: str) -> str:
-    """The same path each time, since trainers write paths into their checkpoints."""
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    name = digest(ascii((address, connection_settings(address).get("endpoint"))).encode())
-    path = Path(cache, "visionmill", "runs", name)
-    try:
-        if path.exists():  # the bucket may have moved on since, so this is only set aside
-            shutil.rmtree(unsent := path.with_suffix(".unsent"), ignore_errors=True)
-            path.rename(unsent)
-        path.mkdir(mode=0o700, parents=True)
-    except OSError as error:
-        cause = f"cannot make a working folder: {error.strerror}; set XDG_CACHE_HOME"
-        raise OutputError(cause, file=str(path)) from error
-    return str(path)
+def _clear_leftovers(storage: Storage) -> None:
+    """Send what a killed run had not sent. If the bucket has moved on since, set it aside."""
+    local = LocalStorage(str(mirror_of(storage.address())))
+    with local.claim():  # a run that has lost the bucket may still be working here
+        receipt = Receipt.left_in(Path(local.root))
+        left = WorkingFolder(storage, local, receipt)
+        if any(left._changed()) and receipt.is_current(storage):
+            _sync_last(left)
+    if any(left._changed()):
+        left.log.warning(
+            "An earlier run did not send all its files to %s, which has changed since. "
+            "They are kept in %s until you delete it",
+            *(left.address, set_aside(left.path)),
+        )
+    shutil.rmtree(left.path, ignore_errors=True)
 
 
 def _files(storage: Storage) -> list[str]:
@@ -193,5 +205,5 @@ def _is_scratch(name: str) -> bool:
     return is_hidden(name) or bool(_SCRATCH.search(name))
 
 
-def _stamp(status: os.stat_result) -> _Stamp:
+def _stamp(status: os.stat_result) -> Stamp:
     return status.st_mtime_ns, status.st_size, status.st_ino
