@@ -152,3 +152,13 @@ def test_wrong_shapes_and_ranges_are_named():
         isp.tone(torch.zeros(2, 3, 4, 4), torch.ones(2, 7))
     with pytest.raises(vm.RecipeError, match=r"between -3\.5 and 3\.5"):
         ops.ISPExposure(stops=4)
+
+
+def test_mixed_precision_keeps_dark_values_and_finite_gradients():
+    dark = torch.rand(1, 3, 8, 8, generator=torch.Generator().manual_seed(0)) / 50
+    with torch.autocast("cpu"):
+        assert torch.equal(vm.isp.color_matrix(dark, torch.eye(3).flatten()), dark)
+    outputs = torch.full((1, 1), -30.0, dtype=torch.float16, requires_grad=True)
+    result = vm.isp.denoise(dark.half(), vm.isp.denoise.parameters(outputs))
+    result.float().mean().backward()
+    assert result.dtype == torch.float16 and outputs.grad.isfinite().all()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import dataset
 
 import visionmill as vm
 
@@ -223,3 +224,56 @@ def test_version_1_opens():
     assert retired.states[:, STEPS].tolist() == [2, 2]
     assert np.allclose(retired.images.max(axis=(1, 2, 3)) * 255 * 4, retired.labels[:, 1] + 1)
     assert len(step(pool, 2)) == 2
+
+
+def test_what_put_is_not_given_stays_as_it_was():
+    pool = pool_of(size=2)
+    drawn = pool.draw(2)
+    drawn.states[:], drawn.images[:] = 1, 0
+    with pytest.raises(vm.UsageError, match="states must be one array"):
+        pool.put(drawn, states=[[0], [0, 1]])
+    pool.put(drawn)
+    again = pool.draw(2)
+    assert sorted(again.keys) == sorted(drawn.keys)
+    assert again.images.any() and not again.states.any()
+
+
+def test_each_mosaic_keeps_its_pattern_through_a_save(tmp_path):
+    red = np.zeros((4, 4, 1), np.float32)
+    red[::2, ::2] = 1
+    view = vm.View(
+        red, vm.Instances(boxes=[], classes=[]), sensor=vm.Sensor(pattern="RGGB", red_gain=2.0)
+    )
+    samples = [vm.Sample(str(number), {"image": view}) for number in range(16)]
+    pool = vm.ReplayPool(samples, vm.Recipe([vm.ops.HorizontalFlip()]), 16, workers=0)
+    pool.save(tmp_path / "pool")
+    pool.load(tmp_path / "pool")
+    drawn = pool.draw(16)
+    patterns = ["RGGB" if image[0, 0] else "GRBG" for image in drawn.images]
+    assert [each.pattern for each in drawn.sensors] == patterns and len({*patterns}) == 2
+    assert {each.red_gain for each in drawn.sensors} == {2} and pool_of().draw(1).sensors is None
+
+
+def test_samples_that_make_no_batch_of_records_are_named():
+    view = vm.View(np.zeros((4, 4, 3), np.uint8), vm.Instances(boxes=[], classes=[]))
+    with pytest.raises(vm.UsageError, match="a pool holds samples of one view"):
+        vm.ReplayPool([vm.Sample("pair", {"left": view, "right": view})], None)
+    mixed = [
+        vm.Sample.from_arrays(np.zeros((4, 4, 1 if n < 8 else 3), np.uint8), key=str(n))
+        for n in range(16)
+    ]
+    with pytest.raises(vm.InputError, match="'8' has 3 bands, and those before it 1"):
+        vm.ReplayPool(mixed, None, 16, shuffle=False)
+
+
+def test_a_broken_picture_is_an_error_or_is_counted(tmp_path):
+    broken = next(dataset(tmp_path / "data", 4, 0).glob("images/train/p0.*"))
+    broken.write_bytes(broken.read_bytes()[:-40])
+    data = vm.open(tmp_path / "data")
+    with pytest.raises(vm.InputError, match=broken.name):
+        vm.ReplayPool(data, None, 6)
+    pool, restored = (vm.ReplayPool(data, None, 6, skip_bad=True) for _ in range(2))
+    pool.fresh(3)
+    pool.save(tmp_path / "pool")
+    restored.load(tmp_path / "pool")
+    assert (restored.stats()["loaded"], restored.stats()["skipped"]) == (9, 3)

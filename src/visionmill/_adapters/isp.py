@@ -39,13 +39,14 @@ class Filter:
             raise UsageError(f"{self.name} takes a torch tensor of floats from 0 to 1")
         if images.ndim != 4 or images.shape[1] != 3:
             raise UsageError(f"{self.name} takes B x 3 x H x W, not {tuple(images.shape)}")
-        values = torch.as_tensor(parameters, dtype=images.dtype, device=images.device)
+        wide = torch.promote_types(images.dtype, torch.float32)  # the formulas' guards need it
+        values = torch.as_tensor(parameters, dtype=wide, device=images.device)
         rows = values.reshape(-1, 1) if self.count == 1 and values.ndim < 2 else values
         rows = torch.atleast_2d(rows)
         if rows.shape[1:] != (self.count,) or len(rows) not in (1, len(images)):
             due = f"{len(images)} x {self.count}"
             raise UsageError(f"{self.name} takes {due} parameters, not {tuple(values.shape)}")
-        result = self._formula(images, rows[:, :, None, None])
+        result = self._formula(images.to(wide), rows[:, :, None, None]).to(images.dtype)
         return result.clamp(0, 1) if clip else result
 
     def parameters(self, outputs: Tensor) -> Tensor:
@@ -78,7 +79,8 @@ def _color_matrix(images: Tensor, entries: Tensor) -> Tensor:
     rows = entries.reshape(-1, 3, 3)
     sums = rows.sum(2, keepdim=True)
     rows = rows / sums.abs().clamp(min=limits.LEAST_ROW_SUM).copysign(sums)
-    return (rows @ images.flatten(2)).reshape(images.shape)
+    # Autocast and TF32 would round a matrix product to 8 or 11 bits, too few for RAW.
+    return sum(rows[:, :, at, None, None] * images[:, at, None] for at in range(3))
 
 
 def _sharpen(images: Tensor, factor: Tensor) -> Tensor:
@@ -99,7 +101,7 @@ def _denoise(images: Tensor, strength: Tensor) -> Tensor:
         sums = _window_sums((luma[..., y : y + high, x : x + wide] - own).square(), 2 * patch + 1)
         # The root's slope at 0 is infinite, and flat ground or padding would make gradients NaN.
         distance = sums.where(sums > 0, 1).sqrt() * (sums > 0)
-        weight = (-distance / (strength + _torch().finfo(images.dtype).tiny + 1e-8)).exp()
+        weight = (-distance / (strength + 1e-8)).exp()
         total = total + colours[..., y : y + height, x : x + width] * weight
         weights = weights + weight
     return total / weights

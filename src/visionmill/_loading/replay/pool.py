@@ -31,7 +31,8 @@ Noise = Literal["uniform", "normal"]
 MAX_SIZE = 1_000_000
 _LOADED_AT_ONCE = 8
 _SET_BY_THE_POOL = {"batch_size", "last", "layout", "dtype", "stride", "rectangular"}
-_COUNTS = ("calls", "loaded", "finished", "finished_steps", "dropped", "refused")
+_SHOWN_COUNTS = ("loaded", "skipped", "finished", "dropped", "refused")
+_COUNTS = ("calls", "finished_steps", *_SHOWN_COUNTS)
 
 
 class ReplayPool:
@@ -59,7 +60,7 @@ class ReplayPool:
         retired_size: int = 128,
         **loading: Any,
     ) -> None:
-        if not isinstance(keep, (int, float)) or not 0 <= keep <= 1:
+        if not isinstance(keep, (int, float, np.floating)) or not 0 <= keep <= 1:
             raise UsageError(f"keep must be from 0 to 1, not {excerpt(keep)}")
         if fixed := _SET_BY_THE_POOL & loading.keys():
             raise UsageError(f"a pool sets its loader's {min(fixed)} itself; leave it out")
@@ -82,6 +83,7 @@ class ReplayPool:
         )
         self._out: set[str] = set()
         self._counts = dict.fromkeys(_COUNTS, 0)
+        self._bands: int | None = None
         self._refill()
 
     def __len__(self) -> int:
@@ -149,7 +151,7 @@ class ReplayPool:
             "size": len(self),
             "mean_trajectory_length": steps / max(1, len(self)),
             "mean_finished_length": counts["finished_steps"] / max(1, counts["finished"]),
-            **{name: counts[name] for name in ("loaded", "finished", "dropped", "refused")},
+            **{name: counts[name] for name in _SHOWN_COUNTS},
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -167,7 +169,8 @@ class ReplayPool:
         groups = {name: saved.records(name) for name in self._groups}
         self._loader.load_state_dict(saved.state["loader"])
         self._batches = _without_end(self._loader)
-        self._out, self._counts = set(saved.state["out"]), saved.state["counts"]
+        self._out = set(saved.state["out"])
+        self._counts = dict.fromkeys(_COUNTS, 0) | saved.state["counts"]
         for name, group in self._groups.items():
             group.clear()
             group.extend(groups[name])
@@ -236,10 +239,20 @@ class ReplayPool:
             except BaseException:
                 self._batches = _without_end(self._loader)  # a generator that raised has ended
                 raise
+            self._counts["skipped"] += self._loader.stats(reset=True).skipped
+            for record in records[:1]:  # the loader sees to the rest of a batch
+                self._check_bands(record)
             self._unused += records
             self._counts["loaded"] += len(records)
             if (empty := 0 if records else empty + 1) > 2 * len(self._loader):
                 raise InputError("a whole epoch gave this pool no sample that can be read")
+
+    def _check_bands(self, record: Record) -> None:
+        bands = record.picture.shape[2]
+        if bands != (self._bands or bands):
+            cause = f"sample '{record.key}' has {bands} bands, and those before it {self._bands}"
+            raise InputError(f"{cause}; a pool's pictures must have the same bands")
+        self._bands = bands
 
 
 def _without_end(loader: Loader) -> Iterator[Batch]:

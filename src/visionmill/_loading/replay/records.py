@@ -11,6 +11,7 @@ import numpy as np
 from visionmill._loading.batch import Batch
 from visionmill._loading.forms import _centres_and_sizes
 from visionmill._model.instances import Instances
+from visionmill._model.sensor import Sensor
 from visionmill._runtime.arrays import PIXEL_TYPES, Array, Size, white
 from visionmill._runtime.errors import UsageError
 from visionmill._runtime.extras import import_extra
@@ -25,6 +26,7 @@ class Record(NamedTuple):
     instances: Instances
     original_size: Size
     state: Array
+    sensor: Sensor | None
 
     @property
     def size(self) -> Size:
@@ -32,6 +34,11 @@ class Record(NamedTuple):
 
 
 def records_of(batch: Batch, state_size: int) -> list[Record]:
+    if len(batch.views) > 1:
+        cause = f"a pool holds samples of one view, and these have {', '.join(batch.views)}"
+        raise UsageError(f"{cause}; a Loader takes them")
+    sensors = batch.sensors or [None] * len(batch)
+    columns = batch.keys, batch.images, batch.sizes, batch.instances, batch.plans, sensors
     return [
         Record(
             key,
@@ -39,10 +46,9 @@ def records_of(batch: Batch, state_size: int) -> list[Record]:
             table,
             plan._track(None).source_size,
             np.zeros(state_size, np.float32),
+            sensor,
         )
-        for key, image, (width, height), table, plan in zip(
-            batch.keys, batch.images, batch.sizes, batch.instances, batch.plans, strict=True
-        )
+        for key, image, (width, height), table, plan, sensor in zip(*columns, strict=True)
         if plan is not None
     ]
 
@@ -63,6 +69,7 @@ class Records:
     states, noise: `B x (3 + filters)` and `B x noise_size`, float32.
     keys, instances: each row's sample and its labels, in the pixels of its picture.
     original_sizes, sizes: `B x 2`, width and height before the recipe and after it.
+    sensors: as a `Batch` has them, from when each picture was loaded; None if none is RAW.
     """
 
     def __init__(self, records: Sequence[Record], noise: Array, ticket: str | None = None) -> None:
@@ -70,6 +77,8 @@ class Records:
         self.noise = noise
         self.keys = [record.key for record in records]
         self.instances = [record.instances for record in records]
+        sensors = [record.sensor for record in records]
+        self.sensors = sensors if any(sensors) else None
         self.states = np.stack([record.state for record in records])
         self.original_sizes = np.array([record.original_size for record in records], np.int64)
         self.sizes = np.array([record.size for record in records], np.int64)
@@ -119,7 +128,8 @@ class Records:
     def _renewed(self, images: Any, states: Any) -> list[Record | None]:
         """The records with copies of these; None for one that is not finite."""
         due = len(self), len(self._records[0].state)
-        states = _floats("states", self.states if states is None else as_array(states))
+        states = [each.state for each in self._records] if states is None else states
+        states = _floats("states", as_array(states) if is_tensor(states) else states)
         if states.shape != due:
             raise UsageError(f"states must be of shape {due}, not {states.shape}")
         if images is None:

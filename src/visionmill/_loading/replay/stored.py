@@ -12,6 +12,7 @@ import numpy as np
 from visionmill._formats.pack.objects import instances_of, plain_instances
 from visionmill._formats.pack.values import dumps, loads
 from visionmill._loading.replay.records import Record, as_array
+from visionmill._model.sensor import Sensor
 from visionmill._runtime.digest import digest
 from visionmill._runtime.errors import InputError
 from visionmill._runtime.storage import open_storage, write_file
@@ -38,6 +39,7 @@ def _pieces(state: Mapping[str, Any], groups: Mapping[str, Iterable[Record]]) ->
                     "instances": plain_instances(record.instances),
                     "original_size": record.original_size,
                     "state": record.state.tolist(),
+                    "sensor": record.sensor and record.sensor._to_stored(),
                 }
             )
             start += len(pixels)
@@ -76,6 +78,7 @@ class Saved:
             instances_of(row["instances"], (width, height)),
             tuple(row["original_size"]),
             np.array(row["state"], np.float32),
+            Sensor._from_stored(row["sensor"]) if row.get("sensor") else None,
         )
 
     def _checked(self, what: str, start: int, length: int, expected: str) -> bytes:
