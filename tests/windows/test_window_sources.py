@@ -186,7 +186,7 @@ def test_the_rate_of_pictures(tmp_path):
     with pytest.raises(vm.InputError, match="--source-fps"):
         made(tmp_path, future="0.5s")
     assert numbers_of(made(tmp_path, future="0.5s", source_fps=10)[1])[0] == [3, 2, 1, 8]
-    write(source, {"seqinfo.ini": "[Sequence]\nframeRate=20\n"})
+    write(source, {"seqinfo.ini": '[Sequence]\nframeRate="20"\n'})
     result, data = made(tmp_path, fps=5, max_frames=4)
     assert (result.frames, data[0].attributes["window"]["times"]) == (4, [0.4, 0.2, 0, 0.6])
 

@@ -136,7 +136,7 @@ def _sequence_info(source: Source, folder: str) -> dict[str, str]:
         return {}
     key = posixpath.join(folder, "seqinfo.ini")
     text = decode_text(source.read(key, MAX_YAML_BYTES), source.storage.address(key))
-    return {name.lower(): value.strip() for name, value in _SETTING.findall(text)}
+    return {name.lower(): value.strip().strip("\"'") for name, value in _SETTING.findall(text)}
 
 
 def _rate(info: dict[str, str]) -> float | None:

@@ -35,8 +35,12 @@ def link(frames: Iterable[tuple[int, Array]], gate: float) -> list[Array]:
         distance = np.linalg.norm(expected[:, None] - found[None, :, :2], axis=2)
         unlike = np.abs(boxes[:, None, 2:] - found[None, :, 2:]).sum(axis=2)
         cost = distance + _SHAPE_WEIGHT * unlike + _WAIT_COST * gate * (waits - 1)
+        # Someone far behind must not take over a near person's track.
+        heights = boxes[:, None, 3], found[None, :, 3]
+        growth = np.abs(heights[0] - heights[1])
+        may_match = (distance <= gate) & (growth <= np.maximum(np.minimum(*heights), gate / 2))
         # Counted as a gain over leaving both alone, so that two poor pairs cannot beat a good one.
-        gain = np.where(distance <= gate, gate / (1 + cost / gate * 4), 0)
+        gain = np.where(may_match, gate / (1 + cost / gate * 4), 0)
         old, new = solve(gain, maximize=True)
         old, new = old[gain[old, new] > 0], new[gain[old, new] > 0]
         share = np.maximum(_SMOOTHING, 1 / (steps[old] + 1))[:, None]
