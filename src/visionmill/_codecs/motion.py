@@ -18,6 +18,7 @@ OutOfRange = Literal["error", "invalid"]
 Field = tuple[Array, Array]  # float32 values, which are 0 where invalid; and booleans
 
 MAX_MAP_BYTES = 3100 << 20
+HEAD_BYTES = 26  # enough for `kind_of` and `is_deep_png`
 KITTI_SCALES = {"flow": 64.0, "disparity": 256.0}
 FILE_TYPES = {"flow": ("flo", "png", "pfm"), "disparity": ("png", "pfm")}
 _PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
@@ -48,6 +49,19 @@ def decode_map(kind: Kind, content: bytes, file: str, scale: float | None = None
     if not valid.all():
         values[~valid] = 0
     return values, valid
+
+
+def kind_of(head: bytes) -> Kind | None:
+    """By the number of bands. None if the file is of no known type."""
+    if head.startswith(_PNG_MAGIC) and len(head) >= HEAD_BYTES:
+        return "disparity" if head[25] == _PNG_GREY else "flow"
+    if float_maps.PFM_MAGIC.match(head):
+        return "disparity" if head.startswith(b"Pf") else "flow"
+    return "flow" if head.startswith(float_maps.FLO_MAGIC) else None
+
+
+def is_deep_png(head: bytes) -> bool:
+    return head.startswith(_PNG_MAGIC) and head[24:25] == bytes([16])
 
 
 def encode_map(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
 from visionmill._formats.pairs.pair import (
@@ -17,6 +18,7 @@ from visionmill._formats.pairs.pair import (
 )
 
 NOW, NEXT = "_10.png", "_11.png"
+_USUAL_SCENE = re.compile(r"\d{6}")
 # The left folder, the right one, and their cameras' numbers. Colour comes before grey.
 _RIGS = (
     ("image_2", "image_3", (2, 3)),
@@ -63,6 +65,7 @@ def _pairs(folders: Folders, views: Sequence[str], links: Sequence[str]) -> Iter
                 continue
             found = {link: tagged(path(folder, scene), NOW) for link, folder in truths.items()}
             key = path(part, sides[0], scene + NOW)
+            calibration = _calibration(folders, part, scene)
             yield Pair(
                 key,
                 key,
@@ -71,8 +74,9 @@ def _pairs(folders: Folders, views: Sequence[str], links: Sequence[str]) -> Iter
                 {v: tagged(path(part, sides[_SHOTS[v][0]], scene), _SHOTS[v][1]) for v in views},
                 {link: file for link, file in found.items() if folders.has(file.key)},
                 sparse=True,
-                calibration=_calibration(folders, part, scene),
+                calibration=calibration,
                 cameras=cameras,
+                vague=not (truths or calibration or _USUAL_SCENE.match(scene)),
             )
 
 

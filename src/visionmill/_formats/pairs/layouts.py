@@ -30,7 +30,8 @@ LAYOUTS: dict[str, Callable[[Folders], Iterable[Pair]]] = {
     "sintel-final": functools.partial(sintel.pairs, passes=["final"]),
 }
 _PARTS = ("sintel-clean", "sintel-final")
-_TRUTH_FOLDER = re.compile(r"(flow|disp)_(occ|noc)(_[01])?|disparit(y|ies)|optical_flow")
+_KITTI_TRUTH = re.compile(r"(flow|disp)_(occ|noc)(_[01])?")
+_TRUTH_FOLDER = re.compile(f"{_KITTI_TRUTH.pattern}|disparit(y|ies)|optical_flow")
 
 
 class Sighting(NamedTuple):
@@ -40,7 +41,7 @@ class Sighting(NamedTuple):
 
 
 def sight_pairs(source: Source) -> Sighting | None:
-    """It goes by names alone. Where truth lies ready, a layout that has it comes first."""
+    """It goes by names. Where truth lies ready, a layout that has it comes first."""
     folders, found = Folders(source), {}
     for name in (name for name in LAYOUTS if name not in _PARTS and not source.file):
         if sighting := _sight(name, folders):
@@ -58,10 +59,16 @@ def sight_pairs(source: Source) -> Sighting | None:
     return next(iter(found.values()), None)
 
 
+def seeming_truth(source: Source) -> str | None:
+    """A file or folder that is named as flow or disparity is."""
+    folders = (f for f in source.tree if _TRUTH_FOLDER.fullmatch(f.rpartition("/")[2]))
+    return next(itertools.chain(source.label_files("flo", "pfm"), folders), None)
+
+
 def refuse_unread_pairs(source: Source) -> None:
     """Before a source is taken for plain pictures or class folders."""
-    folders = (f for f in source.tree if _TRUTH_FOLDER.fullmatch(f.rpartition("/")[2]))
-    for key in itertools.islice(itertools.chain(source.label_files("flo", "pfm"), folders), 1):
+    key = "" if _KITTI_TRUTH.fullmatch(Folders(source).own_name) else seeming_truth(source)
+    if key is not None:
         cause = (
             "this seems to be flow or disparity, but its pictures are in no layout that is read; "
             "give the dataset's top folder. For the pictures alone, use --format pictures"
@@ -78,7 +85,7 @@ def refuse_unread_pairs(source: Source) -> None:
 def _sight(layout: str, folders: Folders) -> Sighting | None:
     best = None
     for pair in LAYOUTS[layout](folders):
-        if all(folders.has(file.key) for file in pair.pictures.values()):
+        if not pair.vague and all(folders.has(file.key) for file in pair.pictures.values()):
             links = {link.removesuffix(VISIBLE_ONLY) for link in pair.truths}
             if links and (layout != "kitti-scene-flow" or links >= {"flow", "disparity"}):
                 return Sighting(layout, next(iter(pair.truths.values())).key, True)

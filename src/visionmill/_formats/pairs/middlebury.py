@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from visionmill._codecs.motion import HEAD_BYTES, is_deep_png
 from visionmill._codecs.pictures import file_type_of_name
 from visionmill._formats.pairs.pair import File, Folders, Pair, following, path
 
@@ -59,7 +61,17 @@ def png_flow_pairs(folders: Folders) -> Iterator[Pair]:
     """Folders of two frames and a flow file in KITTI's form."""
     for folder, names in folders.source.tree.items():
         if len(names) <= _FEW and not any(name.endswith(".flo") for name in names):
-            yield from _lone_pair(folders, folder, [*filter(_PNG_FLOW.fullmatch, names)])
+            for pair in _lone_pair(folders, folder, [*filter(_PNG_FLOW.fullmatch, names)]):
+                yield replace(pair, vague=_may_be_plain_pictures(folders, pair))
+
+
+def _may_be_plain_pictures(folders: Folders, pair: Pair) -> bool:
+    """`flow.png` beside `step1.png` and `step2.png` may be a chart."""
+    key = pair.truths["flow"].key
+    flow, first = (each.rpartition("/")[2] for each in (key, pair.key))
+    if flow.startswith("flow_") or first.startswith("frame"):
+        return False
+    return not is_deep_png(folders.source.storage.read(key, 0, HEAD_BYTES))
 
 
 def _numbered_pair(folders: Folders, folder: str, home: str, number: str, mark: str) -> Pair:

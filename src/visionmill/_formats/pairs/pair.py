@@ -40,6 +40,7 @@ class Pair:
     cameras: the numbers of the left and the right one in `calibration`.
     invalid: a mask of the pixels whose flow is unknown.
     filler: a flow file that holds nothing, and that other readers count on.
+    vague: ordinary pictures may be named so, and so it is no sign of its layout.
     """
 
     key: str
@@ -53,6 +54,7 @@ class Pair:
     cameras: tuple[int, int] = (0, 1)
     invalid: File | None = None
     filler: NamePattern | None = None
+    vague: bool = False
 
     @property
     def labels(self) -> list[File]:

@@ -13,7 +13,7 @@ from visionmill._codecs.ppm import PpmPicture
 from visionmill._formats.base import Catalogue, Entry, Loaded
 from visionmill._formats.pairs import chairs
 from visionmill._formats.pairs.calibration import Calibration
-from visionmill._formats.pairs.layouts import LAYOUTS
+from visionmill._formats.pairs.layouts import LAYOUTS, seeming_truth
 from visionmill._formats.pairs.pair import VISIBLE_ONLY, Folders, Pair, path
 from visionmill._formats.source import Source
 from visionmill._model.links import Camera, Link
@@ -52,6 +52,9 @@ class PairReader:
         self.folders = sorted({key.rpartition("/")[0] for e in self.entries for key in e.files})
         kinds = {pair.ends(link).kind for pair in pairs for link in pair.truths}
         self.catalogue = Catalogue(kinds=frozenset({"pairs", *kinds}))
+        if pairs and not kinds and (truth := seeming_truth(source)):
+            cause = f"this seems to be truth, but not where {layout} keeps it, so no pair has any"
+            self.problems.append(warning("unread-label", self.storage.address(truth), cause))
         if layout == "flying-chairs" and not self.split_list:
             cause = f"there is no {chairs.SPLIT_LIST} in it, so no pair is kept for validation"
             self.problems.append(warning("no-split-list", self.storage.address(), cause))

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from visionmill._formats.pairs.pair import File, Folders, Pair, following, path
 
 _PASSES = ("clean", "final")
+_PARTS = ("training", "test")
 _FRAME = re.compile(r"frame_(\d{1,9})\.(png|flo)")
 
 
@@ -33,6 +34,7 @@ def _pair(folders: Folders, part: str, rendering: str, scene: str, number: str) 
         home, name = path(part, folder, scene), f"/frame_{frame}.{extension}"
         return File(home + name, (f"{home}-{number}", name))
 
+    is_in_a_part = (part.rpartition("/")[2] or folders.own_name) in _PARTS
     first, flow = file(rendering, number, "png"), file("flow", number, "flo")
     return Pair(
         first.key,
@@ -42,4 +44,5 @@ def _pair(folders: Folders, part: str, rendering: str, scene: str, number: str) 
         {"first": first, "second": file(rendering, following(number), "png")},
         {"flow": flow} if folders.has(flow.key) else {},
         invalid=folders.present(file("invalid", number, "png")),
+        vague=not (is_in_a_part or folders.has(flow.key)),
     )
