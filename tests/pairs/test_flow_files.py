@@ -114,7 +114,9 @@ def test_png_never_wraps_and_keeps_a_tiny_disparity(tmp_path):
         vf.write_flow(file, [[[0, -600]]])
     assert not file.exists()
     vf.write_disparity(file, disparity, out_of_range="invalid")
-    assert cv2.imread(str(file), -1).tolist() == [[0, 1, 0, 256, 0, 1]]
+    assert cv2.imread(str(file), -1).tolist() == [[0, 1, 0, 256, 0, 0]]
+    vf.write_disparity(file, [[0, 0]], [[True, False]])
+    assert cv2.imread(str(file), -1).tolist() == [[1, 0]]
     vf.write_flow(file, [[[600, 0], [1, -2], [3, 3]]], [[1, 1, 0]], out_of_range="invalid")
     assert cv2.imread(str(file), -1).tolist() == [[[0, 0, 0], [1, 32640, 32832], [0, 0, 0]]]
 

@@ -57,7 +57,10 @@ def write_disparity(
     scale: float = 256,
     out_of_range: OutOfRange = "error",
 ) -> None:
-    """Write `H x W` disparity as the name says: .pfm or KITTI's .png. See `write_flow`."""
+    """Write `H x W` disparity as the name says: .pfm or KITTI's .png. See `write_flow`.
+
+    Without `valid`, an exact 0 is invalid in a PNG, as it is when one is read.
+    """
     _write_map("disparity", path, disparity, valid, scale, out_of_range)
 
 
@@ -129,6 +132,8 @@ def _write_map(
             f"out_of_range cannot be {out_of_range!r}; {suggest(out_of_range, choices)}"
         )
     file_type = file.rpartition(".")[2].lower()
+    if valid is None and (kind, file_type) == ("disparity", "png"):
+        mask = values != 0
     try:
         content = motion.encode_map(kind, (values, mask), file_type, _scale(scale), out_of_range)
     except VisionmillError as error:
