@@ -12,7 +12,7 @@ import numpy as np
 
 from visionmill._formats.base import Reader, Reading, ReadOptions
 from visionmill._formats.dataset import holds_pairs, open_reader, require_samples
-from visionmill._jobs.pairs.scoring import PairScores, score_pairs
+from visionmill._jobs.pairs.scoring import PairScores, score_file, score_pairs
 from visionmill._jobs.predict.pictures import entries_of_split
 from visionmill._learn.comparing.datasets import join_datasets
 from visionmill._learn.comparing.maps import join_on_a_map
@@ -26,6 +26,7 @@ from visionmill._scenes.opening import open_scene
 from visionmill._scenes.vectors import Vectors, is_vector_file, read_vectors
 
 _COCO_CAP = 100
+_MOTION_FILES = (".flo", ".pfm", ".png")
 _TELLING_CUT = 0.1  # lists that are made for scoring reach down to 0.05 or less
 
 
@@ -78,7 +79,8 @@ def evaluate(
 ) -> EvaluateResult | PairScores:
     """Score predicted boxes against true ones: two datasets, or two map files of one scene.
 
-    For a dataset of pairs, `predictions` is a folder of flow or disparity files.
+    For a dataset of pairs, `predictions` is a folder of flow or disparity files. The truth may
+    also be one such file, with one file of predictions.
 
     score: the least that counts for precision, recall and F1; mAP takes all.
     max_detections: per class and picture; 0 for all. It is 100, but all for a single picture.
@@ -89,13 +91,18 @@ def evaluate(
     options = ReadOptions(**reading)
     problems: list[Problem] = []
     ours: Vectors | Reader
+    for_boxes = scene or labels_crs or class_property or layer or max_detections is not None
+    if os.fspath(truth).lower().endswith(_MOTION_FILES) and open_storage(truth).kind() == "file":
+        if for_boxes or split:
+            raise UsageError("no option goes with one file of flow or disparity")
+        return score_file(os.fspath(truth), os.fspath(predictions))
     if _is_map(truth):
         ours = read_vectors(truth, crs=labels_crs, class_property=class_property, layer=layer)
     else:
         ours = open_reader(truth, options, takes_pairs=True)
         require_samples(ours)
         if holds_pairs(ours):
-            if scene or labels_crs or class_property or layer or max_detections is not None:
+            if for_boxes:
                 raise UsageError("of the options, only split and format go with pairs")
             return score_pairs(ours, predictions, split)
     theirs = _open_predictions(predictions)

@@ -6,6 +6,7 @@ import itertools
 import os
 from collections.abc import Iterator
 
+from visionmill._codecs.motion import HEAD_BYTES, kind_of
 from visionmill._formats.pairs.pair import VISIBLE_ONLY, Pair
 from visionmill._formats.pairs.reader import PairReader
 from visionmill._runtime.errors import InputError, UsageError
@@ -18,6 +19,10 @@ _LINK_FOLDERS = {
     "disparity": {"disp_0", "disparity"},
     "disparity_next": {"disp_1", "disparity_next"},
     "disparity_right": {"disparity_right", "right"},
+}
+_SECOND_DISPARITIES = {
+    "disparity_next": {*_LINK_FOLDERS["disparity_next"], "disp_occ_1", "disp_noc_1"},
+    "disparity_right": _LINK_FOLDERS["disparity_right"],
 }
 _Words = frozenset[str]
 
@@ -37,11 +42,13 @@ class Predictions:
         if place.kind() is None:
             raise UsageError("there is no such folder or file", file=os.fspath(path))
         if place.kind() == "file":
-            if len(pairs) > 1 or len(links := [*_links(pairs[0])]) > 2:
-                raise UsageError(
-                    "the truth has several pairs or links; give a folder", file=str(path)
-                )
-            self.found[pairs[0].key, links[0]] = os.path.basename(path)
+            if len(pairs) > 1:
+                raise UsageError("the truth has several pairs; give a folder", file=str(path))
+            name = os.path.basename(path)
+            links = [n for n in _links(pairs[0]) if self._is_of_its_kind(name, pairs[0], n)]
+            if len(links) > 1 and "disparity_next" in links:
+                raise UsageError("the truth has two disparities; give a folder", file=str(path))
+            self.found[pairs[0].key, links[0]] = name
             return
         everyone = truth.pairs.values()
         known = frozenset[str]().union(*(_words(p, n) for p in everyone for n in _links(p)))
@@ -50,6 +57,7 @@ class Predictions:
         }
         known |= {"clean", "final", "test", "testing", *itertools.chain(*_LINK_FOLDERS.values())}
         pictures = {file.key for pair in everyone for file in pair.pictures.values()}
+        self._own_name = self.storage.location().replace("\\", "/").rstrip("/").rpartition("/")[2]
         self._keys: set[str] = set()
         self._files: dict[tuple[str, _Words], list[str]] = {}
         for folder, names in self.storage.walk():
@@ -62,8 +70,7 @@ class Predictions:
     def _match(self, pairs: list[Pair]) -> None:
         claims: dict[str, set[str]] = {}
         for pair in pairs:
-            for link in _links(pair):
-                keys = self._best(pair, link)
+            for link, keys in self._candidates(pair).items():
                 if len(keys) > 1:
                     self._doubt(pair.key, keys[0], f"both this and '{keys[1]}' fit '{pair.key}'")
                 for key in keys[:1]:
@@ -73,6 +80,22 @@ class Predictions:
             if len(claims[key]) > 1:
                 one, other = sorted(claims[key])[:2]
                 self._doubt(pair_key, key, f"it could be meant for '{one}' or for '{other}'")
+
+    def _candidates(self, pair: Pair) -> dict[str, list[str]]:
+        """KITTI's truths share one name. A file that fits two disparities is for the first,
+        unless the folder that was given is named for the second.
+        """
+        found = {link: self._best(pair, link) for link in _links(pair)}
+        for link, names in _SECOND_DISPARITIES.items():
+            if found.get(link) and found[link] == found.get("disparity"):
+                del found["disparity" if self._own_name in names else link]
+        return found
+
+    def _is_of_its_kind(self, key: str, pair: Pair, link: str) -> bool:
+        """Where a pair has one kind of truth, a file of the other is a fault, to be named."""
+        if len({pair.ends(each).kind for each in pair.truths}) == 1:
+            return True
+        return kind_of(self.storage.read(key, 0, HEAD_BYTES)) in (None, pair.ends(link).kind)
 
     def _best(self, pair: Pair, link: str) -> list[str]:
         """Those with the most folders in common."""
@@ -86,6 +109,7 @@ class Predictions:
                 for stem in sorted({*stems, picture})
                 for key in self._files.get((stem, words), ())
                 if not key.endswith(".png") or (truth.endswith(".png") and stem in stems)
+                if self._is_of_its_kind(key, pair, link)
             ]
             if keys:
                 return [truth] if truth in keys else keys

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from visionmill._codecs.motion import MAX_MAP_BYTES, decode_map
+from visionmill._codecs.motion import MAX_MAP_BYTES, Field, Kind, decode_map, kind_of
 from visionmill._formats.base import Reader
 from visionmill._formats.pairs.pair import VISIBLE_ONLY, Pair
 from visionmill._formats.pairs.reader import PairReader, entry_of
@@ -23,7 +23,7 @@ from visionmill._model.sample import Sample
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.errors import InputError, Problem, UsageError, warning
 from visionmill._runtime.executors import make_executor
-from visionmill._runtime.storage import read_whole
+from visionmill._runtime.storage import open_storage, read_file, read_whole
 
 _SCENE_FLOW = "scene_flow"
 _ITS_LINKS = ("flow", "disparity", "disparity_next")
@@ -101,6 +101,18 @@ def score_pairs(truth: Reader, path: str | os.PathLike[str], split: str | None) 
     return _scores(tallies, problems, os.fspath(path))
 
 
+def score_file(truth: str, prediction: str) -> PairScores:
+    """One file of flow or disparity against another."""
+    content = read_file(truth, MAX_MAP_BYTES)
+    kind: Kind = kind_of(content) or "flow"  # decoding says what is wrong with it
+    true = decode_map(kind, content, truth)
+    if open_storage(prediction).kind() == "folder":
+        raise UsageError("the truth is one file, so give one file of predictions", file=prediction)
+    ours = _like(true[1], kind, read_file(prediction, MAX_MAP_BYTES), prediction)
+    tally = _compared(ours, true)[0]
+    return _scores({os.path.basename(truth): {kind: tally}}, [], prediction)
+
+
 def _scores(
     tallies: dict[str, dict[str, _Tally]], problems: list[Problem], file: str
 ) -> PairScores:
@@ -148,23 +160,35 @@ def _predicted(predictions: Predictions, sample: Sample, name: str) -> Link:
     if (key := predictions.found.get((sample.key, name))) is None:
         cause = f"there is no {name} for '{sample.key}', so that pair is in no figure"
         raise InputError(cause, file=storage.address(), kind="missing-prediction")
-    file = storage.address(key)
-    values, valid = decode_map(true.kind, read_whole(storage, key, MAX_MAP_BYTES), file)
-    if valid.shape != true.valid.shape:
-        cause = "it is {} x {}, but its truth is {} x {}".format(*valid.shape[::-1], *true.size)
-        raise InputError(cause, file=file, kind="size-mismatch")
+    content = read_whole(storage, key, MAX_MAP_BYTES)
+    values, valid = _like(true.valid, true.kind, content, storage.address(key))
     return true._with(values=values, valid=valid)
+
+
+def _like(known: Array, kind: Kind, content: bytes, file: str) -> Field:
+    """A prediction, which must have the size of its truth's validity."""
+    values, valid = decode_map(kind, content, file)
+    if valid.shape != known.shape:
+        sizes = (*valid.shape[::-1], *known.shape[::-1])
+        cause = "it is {} x {}, but its truth is {} x {}".format(*sizes)
+        raise InputError(cause, file=file, kind="size-mismatch")
+    return values, valid
+
+
+def _compared(ours: Field, true: Field) -> tuple[_Tally, Array]:
+    """With the pixels that are wrong."""
+    both, wrong = true[1] & ours[1], true[1].copy()
+    errors, lengths = distances(ours[0], true[0], both)
+    wrong[both] = are_outliers(errors, lengths)
+    return _tally(errors, wrong, true[1], both), wrong
 
 
 def _tallies(sample: Sample, predicted: dict[str, Link]) -> dict[str, _Tally]:
     tallies, wrong = {}, {}
     for name, true in sample.links.items():
         if link := predicted.get(name.removesuffix(VISIBLE_ONLY)):
-            both = true.valid & link.valid
-            errors, lengths = distances(link.values, true.values, both)
-            wrong[name] = true.valid.copy()
-            wrong[name][both] = are_outliers(errors, lengths)
-            tallies[name] = _tally(errors, wrong[name], true.valid, both)
+            ours = link.values, link.valid
+            tallies[name], wrong[name] = _compared(ours, (true.values, true.valid))
     if all(name in predicted for name in _ITS_LINKS):
         # As in KITTI's table, a pixel is wrong if any of the three is.
         known = np.logical_and.reduce([sample.links[name].valid for name in _ITS_LINKS])
