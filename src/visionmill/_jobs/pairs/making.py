@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+from collections.abc import Iterator
 from typing import Any
 
 from visionmill._formats.pairs.reader import PairReader
 from visionmill._jobs.output.making import Maker, Outcome, Work
-from visionmill._jobs.output.run import Run
+from visionmill._jobs.output.run import Run, RunResult
 from visionmill._jobs.pairs.variants import PairProduction
 from visionmill._runtime.digest import digest
+from visionmill._runtime.storage import LocalStorage
 
 
 class PairMaker(Maker):
@@ -45,5 +49,24 @@ class PairMaker(Maker):
 
 
 class PairRun(Run):
+    def _in_full(self, *given: Any, **named: Any) -> RunResult:
+        """Scenes that were emptied go, since readers pair the sorted lists of scenes' folders."""
+        if not isinstance(self.output, LocalStorage):
+            return super()._in_full(*given, **named)
+        before = set(self._folders())
+        try:
+            return super()._in_full(*given, **named)
+        finally:
+            for folder in sorted(before.difference(self._folders()), reverse=True):
+                with contextlib.suppress(OSError):  # it holds someone else's file
+                    os.rmdir(os.path.join(self.output.root, folder))
+
+    def _folders(self) -> Iterator[str]:
+        records = self.ledger.records.values()
+        for folder in {key.rpartition("/")[0] for record in records for key in record.files()}:
+            while folder:
+                yield folder
+                folder = folder.rpartition("/")[0]
+
     def _work(self, maker: Maker, *others: Any, **named: Any) -> None:
         super()._work(PairMaker(**vars(maker)), *others, **named)
