@@ -3,6 +3,7 @@ import io
 import json
 import multiprocessing
 import pickle
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -88,6 +89,14 @@ def test_version_one_opens():
     assert np.array_equal(photo.image, ramp(8, 6)) and len(vm.open(folder, "val")) == 1
     assert photo.instances.boxes.tolist() == [[2, 1.5, 6, 4.5]]
     assert not vm.verify(folder).problems
+
+
+def test_version_one_is_updated(tmp_path):
+    folder = shutil.copytree(VERSION_ONE, tmp_path / "pack")
+    new = dataclasses.replace(version_one()[1], key="zebra")
+    vm.pack([new], folder, classes=["cat", "dog"], append=True, workers=0)
+    assert json.loads((folder / "pack.json").read_text())["version"] == 2
+    assert same(vm.open(folder), [*vm.open(VERSION_ONE), new]) and not vm.verify(folder).problems
 
 
 def test_version_two_opens():
