@@ -100,7 +100,7 @@ def driver(options, scratch: Path) -> None:
     print("| Samples | Variants | Before, µs | During, µs | After, µs | Memory, kB | Wall, s |")
     print("|---|---|---|---|---|---|---|")
     # Variants cost the driver little and the workers much, so only a small run has them.
-    runs = [*((count, 0) for count in options.samples), (min(options.samples) // 5, 7)]
+    runs = [*((count, 0) for count in options.samples), (min(options.samples) // 10, 7)]
     for count, variants in runs:
         source = tiny_samples((options.keep or scratch) / f"tiny{count}", count)
         call = source, scratch / "out", variants, options.workers, scratch / "figures"
