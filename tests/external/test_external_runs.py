@@ -279,3 +279,9 @@ def test_an_unsound_package_or_place_is_refused(project):
     (project.data / "train.record-00001-of-00002").unlink()
     with pytest.raises(vm.InputError, match="1 of its 2 shards"):
         project.train()
+
+
+def test_brackets_in_the_datas_path_are_no_pattern(project):
+    project.data = shutil.copytree(project.data, project.root / "pets [v2]")
+    project.write(export=None).train()
+    assert project.note("train")["sizes"] == expected_sizes(project.data)

@@ -111,3 +111,11 @@ def test_without_a_gpu_each_says_so():
     for tool in (training.gpu_is_shared, training.reserve_gpu_memory):
         with pytest.raises(vm.UsageError, match="needs a CUDA GPU, and PyTorch finds none"):
             tool()
+
+
+def test_the_size_of_a_batch_that_is_a_list_of_pictures_or_has_several_views(tmp_path):
+    batch = next(iter(vm.Loader(vm.open(dataset(tmp_path)), batch_size=2, workers=0)))
+    assert training.batch_size(batch.to("torchvision")) == 2  # not its 3 bands
+    view = vm.View(np.zeros((4, 4, 3), np.uint8), vm.Instances(boxes=[], classes=[]))
+    pairs = vm.Loader([vm.Sample("k", {"a": view, "b": view})], batch_size=5, workers=0)
+    assert training.batch_size(next(iter(pairs))) == 5

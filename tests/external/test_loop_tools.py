@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -102,3 +103,16 @@ def test_a_wrong_key_in_a_file_has_its_line(tmp_path):
     (tmp_path / "c.yaml").write_text("steps: 1\noptimiser:\n  fuse: true\n")
     with pytest.raises(vm.UsageError, match=r"c\.yaml, line 3: .*did you mean 'fused'"):
         training.configure(DEFAULTS, file=tmp_path / "c.yaml")
+
+
+def test_defaults_that_are_paths_or_numpy_numbers_keep_their_kind():
+    defaults = {"out": Path("a"), "rate": np.float64(0.1), "steps": np.int64(3)}
+    settings = training.configure(defaults, ["out=b", "rate=2e-1", "steps=4"])
+    assert settings == {"out": Path("b"), "rate": 0.2, "steps": 4}
+
+
+def test_the_guard_names_no_row_of_padding_and_takes_one_number():
+    guard = training.LossGuard(1)
+    assert not guard.accepts(float("nan"), ["a", ""]) and guard.keys == ["a"]
+    with pytest.raises(vm.UsageError, match="one number"):
+        guard.accepts(np.ones(3))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import re
 import shutil
 from dataclasses import dataclass, replace
@@ -95,5 +96,6 @@ def _copied(source: Source, folder: Path) -> Source:
 def _patterns(source: Source, keys: list[str]) -> list[str]:
     assert isinstance(source.storage, LocalStorage)
     shard = re.compile(r"\d+(?=-of-\d+[^/]*$)")
-    patterns = dict.fromkeys(shard.sub(lambda number: "?" * len(number[0]), key) for key in keys)
-    return [str(Path(source.storage.root, pattern)) for pattern in patterns]
+    root = glob.escape(source.storage.root)  # TensorFlow takes every path as a pattern
+    patterns = (shard.sub(lambda number: "?" * len(number[0]), glob.escape(key)) for key in keys)
+    return [str(Path(root, pattern)) for pattern in dict.fromkeys(patterns)]

@@ -7,7 +7,10 @@ import copy
 import os
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import PurePath
 from typing import Any
+
+import numpy as np
 
 from visionmill._codecs.text import MAX_YAML_BYTES, YamlDocument
 from visionmill._runtime.errors import InputError, UsageError, excerpt, suggest
@@ -82,6 +85,9 @@ class _Change:
     def _like(self, default: Any, value: Any, place: tuple[str, ...]) -> Any:
         if default is None:
             return _guessed(value)
+        if isinstance(default, PurePath):
+            return type(default)(self._like("", value, place))
+        default = default.item() if isinstance(default, np.generic) else default
         if isinstance(value, _Typed) and not isinstance(default, str):
             value = value.as_yaml()
         if isinstance(default, (list, tuple)):

@@ -26,6 +26,8 @@ class LossGuard:
 
     def accepts(self, loss: Any, keys: Iterable[str] = ()) -> bool:
         """Record one step's loss, a number or a tensor. False means: skip the update."""
+        if math.prod(shape := tuple(getattr(loss, "shape", ()))) != 1:
+            raise UsageError(f"a loss is one number, not of shape {shape}; give its mean or sum")
         value = float(loss.item() if hasattr(loss, "item") else loss)
         is_good = math.isfinite(value) and value <= self._threshold
         if not self.tripped:
@@ -42,7 +44,7 @@ class LossGuard:
     @property
     def keys(self) -> list[str]:
         """The samples of the present row of bad batches, each once, in the order they came."""
-        return list(dict.fromkeys(key for batch in self._batches for key in batch))
+        return list(dict.fromkeys(key for batch in self._batches for key in batch if key != ""))
 
     def reset(self) -> None:
         self._batches.clear()

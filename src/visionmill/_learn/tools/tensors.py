@@ -119,7 +119,13 @@ def to_device(batch: Any, device: Any, *, non_blocking: bool = False) -> Any:
 
 
 def batch_size(batch: Any) -> int:
-    """The length of the first tensor or array in a nested batch."""
+    """The length of the first tensor or array in a nested batch.
+
+    Of torchvision's form, a list of pictures and a list of their targets, it is the lists' length.
+    """
+    match batch:
+        case [[*images], [Mapping(), *targets]] if len(images) == 1 + len(targets):
+            return len(images)
     for array in _arrays(batch):
         if len(array.shape):
             return int(array.shape[0])
@@ -130,7 +136,7 @@ def _arrays(part: Any) -> Iterator[Any]:
     if hasattr(part, "shape"):
         yield part
     elif isinstance(part, Batch):
-        yield part.images
+        yield part.valid
     elif _is_record(part):
         yield from _arrays([getattr(part, field.name) for field in dataclasses.fields(part)])
     elif isinstance(part, (Mapping, list, tuple)):
