@@ -182,14 +182,31 @@ def test_normalize_sees_the_four_planes():
 
 @BOTH
 @pytest.mark.parametrize(
-    "kind", [ops.GaussianBlur, ops.HSV, ops.JpegDamage, ops.ChannelShuffle, ops.ColorJitter]
+    "op",
+    [ops.GaussianBlur(p=1), ops.HSV(p=1), ops.ChannelShuffle(p=1), ops.ColorJitter(p=1)],
+    ids=lambda op: op.name,
 )
-def test_ops_that_mean_nothing_on_a_mosaic_are_refused(kind, pack):
-    with pytest.raises(vm.RecipeError, match="is a Bayer mosaic"):
-        run(plain("RGGB", pack), kind(p=1e-9))
-    photo = vm.Sample.from_arrays(np.zeros((8, 8, 3), np.uint8))
-    with pytest.raises(vm.RecipeError, match="is a Bayer mosaic"):
-        run(photo, ops.Unprocess(pattern="RGGB", packed=pack), kind(p=1e-9))
+def test_a_pixel_op_does_to_each_site_what_it_does_to_that_colour(op, pack):
+    scene = np.full((48, 64, 3), list(LEVELS.values()), np.float32)
+    due = run(vm.Sample.from_arrays(scene, key="mosaic"), op, seed=2).image
+    assert np.allclose(
+        flat_of(run(plain("GBRG", pack), op, seed=2)), sampled(due, "GBRG"), atol=1e-4
+    )
+
+
+@BOTH
+def test_padding_that_is_resampled_later_dims_sites_but_lends_them_no_colour(pack):
+    red = np.where(colours("GRBG", 24, 30) == "R", 0.5, 0).astype(np.float32)
+    partners = [mosaic_sample(red, "GRBG", pack, key=key) for key in "ab"]
+    chosen = (
+        ops.Rotate(p=1),
+        ops.Unprocess(pattern="RGGB", packed=pack),
+        ops.Mosaic(size=58, fill=0),
+    )
+    mixed = run(partners[0], *chosen, partners=partners)
+    flat = flat_of(mixed)
+    assert flat.max() == pytest.approx(0.5)
+    assert not flat[colours(sensor_of(mixed).pattern, *flat.shape) != "R"].any()
 
 
 def test_raw_and_srgb_are_not_mixed_and_bands_must_fit_the_sensor():

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from visionmill._augment import sensing
-from visionmill._augment.op import PixelOp
 from visionmill._augment.sources import Halved, Sources, view_named
 from visionmill._augment.steps import Erase, Filter, Overlay, Step, Track
 from visionmill._geometry.moves import Warp
@@ -46,7 +45,7 @@ def moves_as_it_is(track: Track, sensor: Sensor) -> bool:
 
 def on_three_bands(track: Track, sources: Sources, view: str) -> Track:
     """The track from `Demosaiced` sources. Where it leaves a packed mosaic, its frame is still
-    in cells. Raises for steps that a mosaic cannot take.
+    in cells.
     """
     sensor, size = sources.view(track, view).sensor, track.source_size
     source_size = sensing.doubling(size).size if sensor and sensor.packed else size
@@ -64,8 +63,6 @@ def on_three_bands(track: Track, sources: Sources, view: str) -> Track:
             step = replace(step, track=on_three_bands(step.track, sources, view))
         steps += _on_sites(step, sensing.doubling(size)) if sensor and sensor.packed else [step]
         if isinstance(step, Filter):
-            if sensor and sensor.pattern:
-                sensing.check_suits_mosaic(PixelOp._named(step.op), track.key)
             sensor = sensing.sensor_made_by(step, sensor, track.key)
     if source_size == track.source_size and tuple(steps) == track.steps:
         return track  # with the chain that it has traced already

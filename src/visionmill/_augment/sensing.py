@@ -17,13 +17,11 @@ from visionmill._geometry.moves import Move, Warp
 from visionmill._model.bayer import check_bands
 from visionmill._model.sample import View
 from visionmill._model.sensor import PATTERNS, Sensor
-from visionmill._runtime.arrays import Size
+from visionmill._runtime.arrays import Array, Size
 from visionmill._runtime.errors import RecipeError
 
 UNPROCESS, DEVELOP = "unprocess", "develop"
 _HALF, _DOUBLE = matrices.scaling(0.5, 0.5), matrices.scaling(2.0, 2.0)
-# Beside the curves, these treat every value alike and alone, whatever its colour.
-_SITE_BY_SITE = ("gaussian_noise", "salt_and_pepper", UNPROCESS, DEVELOP)
 _SLACK = 1e-6
 
 
@@ -107,31 +105,27 @@ def check_view(kinds: Collection[type[PixelOp]], ops: Iterable[Op], view: View, 
         check_fit([kind for kind in kinds if kind._makes], image, key)
     else:
         check_bands(image, sensor, f"'{key}'")
-    is_raw, bands = sensor is not None, image.shape[2]
-    is_mosaic = is_raw and bands != 3
+    is_raw = sensor is not None
+    is_mosaic = is_raw and image.shape[2] != 3
     for op in ops:
-        if isinstance(op, PixelOp):
-            if is_mosaic:
-                check_suits_mosaic(type(op), key)
-            if op._makes and (is_raw or op.name == UNPROCESS):
-                layout: dict[str, Any] = vars(op)
-                is_raw, is_mosaic = op.name == UNPROCESS, layout.get("pattern") is not None
-                bands = 3 if not is_mosaic else 4 if layout["packed"] else 1
-                image = np.zeros((1, 1, bands), op._makes)
-            else:
-                check_fit([type(op)], image, key)
-        # A mosaic's fill is one value, or red, green and blue.
-        by_colour = is_mosaic and not isinstance(op, PixelOp)
-        check_parameters([op], np.zeros((1, 1, 3), image.dtype) if by_colour else image, key)
+        if isinstance(op, PixelOp) and op._makes and (is_raw or op.name == UNPROCESS):
+            layout: dict[str, Any] = vars(op)
+            is_raw, is_mosaic = op.name == UNPROCESS, layout.get("pattern") is not None
+            image = np.zeros(
+                (1, 1, 3 if not is_mosaic else 4 if layout["packed"] else 1), op._makes
+            )
+        elif isinstance(op, PixelOp):
+            # Only a final op is given the mosaic itself; the others get its three colours.
+            given = _extremes(image) if is_mosaic and not op._final else image
+            check_fit([type(op)], given, key)
+            check_parameters([op], given, key)
+        else:
+            check_parameters([op], np.zeros((1, 1, 3), image.dtype) if is_mosaic else image, key)
 
 
-def check_suits_mosaic(kind: type[PixelOp], key: str) -> None:
-    if not (kind._tabular or kind._final or kind.name in _SITE_BY_SITE):
-        raise RecipeError(
-            f"{kind.name} needs whole colours or like neighbours, but '{key}' is a Bayer mosaic "
-            "there, with one colour at each site; put it before the unprocess that makes the "
-            "mosaic, or after one without a pattern"
-        )
+def _extremes(mosaic: Array) -> Array:
+    """Two pixels of three bands, with the mosaic's type and range."""
+    return np.repeat([mosaic.min(), mosaic.max()], 3).reshape(1, 2, 3)
 
 
 def _moved(matrix: Matrix, x: float, y: float) -> tuple[float, float]:

@@ -59,7 +59,7 @@ class Unprocess(PixelOp):
         raise ParameterError(f"{self.name}: {fault}")
 
     def _draw(self, draft: Draft, random: KeyedRandom) -> None:
-        before = _sensor_of(draft)
+        before = sensor_of(draft)
         camera = draw_camera(random)  # even if unused, so that the later draws are the same
         brightness, shot, read = random.uniform(*self.brightness), 0.0, 0.0
         if self.noise is not None:
@@ -112,7 +112,7 @@ class Develop(PixelOp):
     _makes = np.uint8
 
     def _draw(self, draft: Draft, random: KeyedRandom) -> None:
-        if (sensor := _sensor_of(draft)) is None:
+        if (sensor := sensor_of(draft)) is None:
             return
         draft.add(Filter(self.name, {"sensor": sensor._to_stored(), "brighten": self.brighten}))
         if sensor.packed:
@@ -126,5 +126,6 @@ class Develop(PixelOp):
         return developed(image, flat, brighten=brighten)
 
 
-def _sensor_of(draft: Draft) -> Sensor | None:
+def sensor_of(draft: Draft) -> Sensor | None:
+    """As the steps so far leave it; None for sRGB."""
     return sensing.sensor_after(draft.track, view_named(draft.sample, draft._occasion.view).sensor)
