@@ -9,6 +9,7 @@ from pytest import approx
 
 import visionmill as vm
 from visionmill import ops
+from visionmill._geometry import crossing
 
 STEADY = flow_pair(np.tile((3.0, 1.0), (20, 30, 1)))
 EIGHT = stereo_pair(np.full((20, 30), 8.0))
@@ -96,6 +97,31 @@ def test_a_sparse_point_behind_a_surface_measured_on_other_rows_is_dropped():
     left[2, 11] = left[2, 25] = 2  # the first lands on column 9, behind the board
     link = run(stereo_pair(left, valid=left > 0, sparse=True), FLIP).links["disparity"]
     assert np.flatnonzero(link.valid[2, ::-1]).tolist() == [23]
+
+
+def test_a_sparse_point_just_outside_the_measured_part_of_a_surface_is_dropped():
+    left = np.zeros((3, 40))
+    left[1, 22:30] = 12  # a board that begins unmeasured at column 20, which lands on 8
+    left[1, 3] = left[1, 11] = 2  # these land on columns 1 and 9
+    link = run(stereo_pair(left, valid=left > 0, sparse=True), FLIP).links["disparity"]
+    assert np.flatnonzero(link.valid[1, ::-1]).tolist() == [1, *range(10, 18)]
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("top", [0, 17, 44, 80])
+def test_a_mirrored_crop_derives_only_its_own_rows_and_the_same_values(sparse, top, monkeypatch):
+    random = np.random.default_rng(0)
+    left = random.integers(2, 9, (15, 10)).repeat(4, 0).repeat(5, 1) + random.random((60, 50)) / 9
+    pair = stereo_pair(left, valid=random.random(left.shape) < 0.8, sparse=sparse)
+    framing = ops.Crop(size=(50, 16), y=top), ops.Scale(factor=2)
+    due = run(run(pair, FLIP), *framing).links["disparity"]
+    heights, search = [], crossing._left_columns
+    monkeypatch.setattr(
+        crossing, "_left_columns", lambda *a: heights.append(len(a[0])) or search(*a)
+    )
+    link = run(pair, FLIP, *framing).links["disparity"]
+    assert (link.valid == due.valid).all() and max(heights) < 30
+    assert link.values == approx(due.values, abs=1e-4)
 
 
 def test_a_surface_that_the_other_camera_sees_wider_has_no_cracks():
@@ -211,6 +237,27 @@ def test_the_recipes_fit_pictures_of_any_size(name, size):
         assert [each.size for each in (*moved.views.values(), moved.links[kind])] == [(96, 64)] * 3
         assert moved.links[kind].valid.all()
         assert np.ptp(moved.views[views[0]].image, axis=(0, 1)).max() == 0  # no padding or holes
+
+
+@pytest.mark.parametrize("size", [(100, 66), (30, 2000), (3000, 2000)])
+def test_the_flow_recipes_extra_motion_is_small_beside_the_crop_and_shows_no_padding(size):
+    view = vm.View(np.zeros((*size[::-1], 1), np.uint8))
+    pair = vm.Sample("pair", {"first": view, "second": view})
+    corners, motions = np.array([(0, 0), (96, 64)]), []
+    for seed in range(40):
+        plan = vm.Recipe.named("flow", size=(96, 64)).plan(pair, seed=seed)
+        shown = plan.invert_points(corners, "second")
+        assert (shown > -1e-6).all() and (shown < np.add(size, 1e-6)).all()
+        motions.append(abs(plan.move_points(shown, "first") - corners).max())
+    assert 0.5 < max(motions) < 4
+
+
+@pytest.mark.parametrize(
+    ("name", "sample"), [("default", EIGHT), ("flow", EIGHT), ("stereo", STEADY)]
+)
+def test_a_refusal_names_the_recipe_that_fits(name, sample):
+    with pytest.raises(vm.RecipeError, match=r"the recipe .*'stereo'"):
+        vm.Recipe.named(name).plan(sample)
 
 
 def test_a_link_holds_only_known_values_and_cannot_be_changed():

@@ -51,7 +51,7 @@ def check_recipe(recipe_ops: Iterable[Op], sample: Sample) -> None:
             if tilts:
                 raise RecipeError(
                     f"{op.name} can turn or bend {where}, {stereo.NO_TILTING}; "
-                    "use crops, resizes, flips and shear_x"
+                    "use the recipe 'stereo', or crops, resizes, flips and shear_x"
                 )
             if use.per_view or not use.views.issuperset(pair):
                 raise RecipeError(

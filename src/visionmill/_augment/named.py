@@ -68,14 +68,12 @@ def _night(size: Any) -> _Made:
 
 
 def _flow(size: Any) -> _Made:
-    later = ("second", "left_next", "right_next")
+    size = (496, 368) if size is None else size
     return [
-        # It does not turn, so that the pairs of a scene flow sample stay rectified.
-        ops.OnViews(views=later, ops=[ops.Affine(scale=(0.98, 1.02), shift=0.01)], p=0.5),
-        ops.ScaledCrop(size=(496, 368) if size is None else size),
+        ops.OneOf(ops=[ops.ScaledCrop(size=size), ops.ScaledCrop(size=size, drift=0.02)]),
         ops.HorizontalFlip(),
         ops.VerticalFlip(p=0.1),
-        *_for_matching(later),
+        *_for_matching(("second", "left_next", "right_next")),
     ], {}
 
 

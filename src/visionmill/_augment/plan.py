@@ -183,7 +183,9 @@ class Plan:
         for name, track in self._tracks.items():
             sources.view(track, name)  # refuses other names and sizes
         others = stereo.exchanges(self._tracks, sample.links.values(), sample.key)
-        return Sources(stereo.exchanged(sample, others), None, sources.watch) if others else sources
+        if not others:
+            return sources
+        return Sources(stereo.exchanged(sample, others, self._tracks), None, sources.watch)
 
 
 class _Version(pydantic.BaseModel, defer_build=True):

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from visionmill._augment.steps import Overlay, Track
 from visionmill._geometry.cameras import keeps_rows
 from visionmill._geometry.crossing import Crossing
+from visionmill._geometry.fields import rows_read
 from visionmill._geometry.matrices import Matrix
 from visionmill._model.links import Link
 from visionmill._model.sample import Sample
@@ -72,21 +73,20 @@ def other_views(pairs: Collection[Pair], key: str) -> dict[str, str]:
     return others
 
 
-def exchanged(sample: Sample, others: Mapping[str, str]) -> Sample:
-    """Each pair's views exchanged, with links that are true once the sample is mirrored."""
+def exchanged(sample: Sample, others: Mapping[str, str], tracks: Mapping[str, Track]) -> Sample:
+    """Each pair's views exchanged, with links that are true once the sample is mirrored.
+
+    A link that has to be derived is derived only for the rows that the tracks read.
+    """
     crossing = functools.cache(Crossing)
     links = {}
     for name, link in sample.links.items():
         found, *helps = makings(sample, name, others)
-        values, valid = found.values, found.valid
-        if helps[1:]:
-            # Seen from the other camera, a point also moves by the change of its disparity.
-            change = helps[0].values - helps[1].values
-            values, valid = values.copy(), valid & helps[1].valid
-            values[:, :, 0] += -change if helps[0].from_right else change
         if helps:
-            values, valid = crossing(helps[0]).carry(values, valid)
-        links[name] = link._with(values=values, valid=valid, sparse=found.sparse)
+            rows = rows_read(tracks[link.on].chain)
+            links[name] = crossing(helps[0], rows).carry(link, *helps[1:])
+        else:
+            links[name] = link._with(values=found.values, valid=found.valid, sparse=found.sparse)
     views = {name: sample.views[others.get(name, name)] for name in sample.views}
     return Sample(
         sample.key, views, links=links, labels=sample.labels, attributes=sample.attributes
@@ -110,7 +110,8 @@ def makings(sample: Sample, name: str, others: Mapping[str, str]) -> list[Link]:
         raise RecipeError(
             f"a mirror exchanges left and right, but link '{name}' of '{sample.key}' cannot follow "
             f"without the disparity of {missing[0][0]} on the pixels of {link.on}; "
-            "give that, or take the flip out of the recipe"
+            "give that, or take the flip out of the recipe; KITTI 2012 has none, so open it with "
+            "the format kitti-flow or kitti-stereo"
         )
     return [link, *(places["disparity", *pair, link.on] for pair in needs)]
 

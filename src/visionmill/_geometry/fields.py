@@ -46,6 +46,12 @@ def move_disparity(link: Link, on: Mapping, pair: Matrix) -> Link:
     return link._with(values=blanked(values, valid), valid=valid)
 
 
+def rows_read(mapping: Mapping) -> range:
+    """The rows of a link that moving it looks at. They may run past its last."""
+    _, top, _, bottom = rings.bounds(mapping.support) if mapping.support else (0, 0, 0, 0)
+    return range(max(0, int(top) - _MARGIN), int(bottom) + _MARGIN)
+
+
 def gathered(values: Array, rows: Array, columns: Array) -> Array:
     """A new contiguous `values[rows, columns]`, for indices that broadcast to `H x W`."""
     if values.ndim == 3:  # a flow vector as one word

@@ -65,7 +65,8 @@ class OnViews(Group):
         if sample.views.keys().isdisjoint(self.views):
             raise RecipeError(
                 f"the recipe acts on a view named {' or '.join(self.views)}, "
-                f"but '{sample.key}' has only {', '.join(sample.views)}"
+                f"but '{sample.key}' has only {', '.join(sample.views)}; "
+                "the recipe 'flow' is for views first and second, and 'stereo' for left and right"
             )
 
 

@@ -13,6 +13,7 @@ from visionmill._augment.kinds import FillColour, FrameSize, Margins, Range, Sha
 from visionmill._augment.op import GeometricOp
 from visionmill._geometry.matrices import Matrix, affine, translation
 from visionmill._geometry.moves import Warp
+from visionmill._geometry.rings import Window
 from visionmill._runtime.arrays import Size
 from visionmill._runtime.randomness import KeyedRandom
 
@@ -88,14 +89,29 @@ class RandomResizedCrop(GeometricOp):
 class ScaledCrop(GeometricOp):
     """Scale by a `factor`, and each axis by up to `stretch` either way; then a window of `size`.
 
-    The scale is raised where the picture would be too small, so there is never padding.
+    The scale is raised where the picture would be too small, so there is never padding. In a later
+    view, named `second` or ending in `_next`, each edge moves by up to `drift` of the window.
     """
 
     size: FrameSize
     factor: Annotated[Range, within(0.01, 100)] = (0.87, 1.5)
     stretch: Annotated[float, Field(ge=1, le=10)] = 1.15
+    drift: Annotated[float, Field(ge=0, le=0.2)] = 0.0
 
-    def warp(self, size: Size, random: KeyedRandom) -> Warping:
+    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
+        left, top, right, bottom = self._window(draft.size, random)
+        if self.drift and (draft.view == "second" or draft.view.endswith("_next")):
+            left, right = self._drifted(left, right, draft.size[0], random)
+            top, bottom = self._drifted(top, bottom, draft.size[1], random)
+        draft.add(Warp(*stretch((left, top, right, bottom), self.size)))
+
+    def _drifted(self, start: int, end: int, side: int, random: KeyedRandom) -> tuple[int, int]:
+        """By whole pixels, so that the window is still a plain crop and resize."""
+        most = round(self.drift * (end - start))
+        start, end = start + random.randint(-most, most), end + random.randint(-most, most)
+        return max(0, start), min(side, end)
+
+    def _window(self, size: Size, random: KeyedRandom) -> Window:
         factor = math.exp(random.uniform(*map(math.log, self.factor)))
         factor = max(factor, self.size[0] / size[0], self.size[1] / size[1])
         width, height = (
@@ -103,7 +119,7 @@ class ScaledCrop(GeometricOp):
             for have, want in zip(size, self.size, strict=True)
         )
         x, y = random_offset(random, size[0] - width), random_offset(random, size[1] - height)
-        return stretch((x, y, x + width, y + height), self.size)
+        return x, y, x + width, y + height
 
 
 class BoxSafeCrop(GeometricOp):
