@@ -16,7 +16,7 @@ _BAND_COUNTS = (1, 3, 4)
 
 
 class NotAPicture(ValueError):
-    """An array of numbers, of another shape."""
+    """A sound array, of another shape or not of numbers."""
 
 
 class Header(NamedTuple):
@@ -47,7 +47,7 @@ def read_header(content: bytes) -> Header:
     )
     header = Header(*read(file), file.tell())
     if header.dtype.kind not in "uif":
-        raise ValueError(f"it holds {header.dtype} values, not numbers")
+        raise NotAPicture(f"it holds {header.dtype} values, not numbers")
     shape = header.shape
     if len(shape) not in (2, 3) or min(shape) < 1 or header.picture_shape[2] not in _BAND_COUNTS:
         raise NotAPicture(f"its shape is {shape}, not H x W, or that with 1, 3 or 4 bands")

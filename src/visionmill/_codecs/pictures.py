@@ -24,11 +24,12 @@ MAX_PICTURE_BYTES = 2000 << 20
 PixelMode = Literal["rgb", "rgb8", "stored"]
 
 _CAMERA_ENDINGS = "dng cr2 cr3 crw nef nrw arw sr2 srf raf orf rw2 pef srw 3fr iiq rwl erf mrw"
-RAW_TYPES = ("camera", "npy")
+RAW_TYPES = ("camera", "npy", "rod")
 # A dataset's pictures, by their ending. Those of `RAW_TYPES` are read by `RawPicture` alone.
 FILE_TYPES = {
     **dict.fromkeys(_CAMERA_ENDINGS.split(), "camera"),
     "npy": "npy",
+    "raw": "rod",
     **dict.fromkeys(("jpg", "jpeg", "jfif", "jpe", "mpo"), "jpeg"),
     **dict.fromkeys(("tif", "tiff"), "tiff"),
     **{name: name for name in ("png", "webp", "bmp")},
@@ -88,7 +89,7 @@ class EncodedPicture:
     def _type_of_content(self) -> str:
         # Many a camera file is a TIFF, whose first page would be a thumbnail.
         if not self.is_raw and file_type_of_name(self.file) in RAW_TYPES:
-            cause = "camera files and .npy are not taken here; `augment --recipe raw` writes PNG"
+            cause = "RAW files are not taken here; `augment --recipe raw` writes PNG"
             raise InputError(cause, file=self.file, kind="raw-picture")
         return _file_type_of_content(self.content)
 
@@ -165,7 +166,9 @@ def encode_picture(image: Array, file_type: str, quality: int) -> bytes:
     if file_type == "tiff":
         return tiff.encode(image)
     if file_type in RAW_TYPES:
-        raise RecipeError("this picture cannot be a camera file or .npy; name it .png or .jpg")
+        raise RecipeError(
+            "this picture cannot be a camera, .raw or .npy file; name it .png or .jpg"
+        )
     types = (np.uint8, np.uint16) if file_type == "png" else (np.uint8,)
     if image.dtype not in types or bands not in (1, 3):
         raise RecipeError(f"a {file_type} file cannot hold {bands} bands of {image.dtype}")

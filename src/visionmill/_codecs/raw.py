@@ -1,4 +1,4 @@
-"""Linear pictures: camera files, `.npy`, and PNG or TIFF taken as a sensor's counts.
+"""Linear pictures: camera files, `.npy`, `.raw`, and PNG or TIFF taken as a sensor's counts.
 
 Those that we write carry a note with their sensor: in a PNG's first text chunk, or after a
 `.npy` file's array, where NumPy does not look.
@@ -10,19 +10,20 @@ import json
 import struct
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import cv2
 import numpy as np
 
-from visionmill._codecs import camera, npy, tiff
+from visionmill._codecs import camera, npy, rod, tiff
 from visionmill._codecs.levels import LevelsError, RawReading, normalised
-from visionmill._codecs.pictures import EncodedPicture, file_type_of_name, upright
+from visionmill._codecs.pictures import RAW_TYPES, EncodedPicture, file_type_of_name, upright
 from visionmill._runtime.arrays import Array, Size, white
 from visionmill._runtime.errors import InputError
 
 NOTE_VERSION = 1
-_KEYWORD = b"visionmill-raw\0"
+NOTE_KEYWORD = b"visionmill-raw\0"
 _AFTER_IHDR = 33
 _NOTE_AT = _AFTER_IHDR + 8
 _PNG_COLOUR_TYPE_AT = 25
@@ -32,9 +33,9 @@ _SWAP_RED_AND_BLUE = {3: cv2.COLOR_RGB2BGR, 4: cv2.COLOR_RGBA2BGRA}
 
 def says_it_is_raw(content: bytes, name: str) -> bool:
     return (
-        content.startswith(_KEYWORD, _NOTE_AT)
+        content.startswith(NOTE_KEYWORD, _NOTE_AT)
         or content.startswith(npy.MAGIC)
-        or file_type_of_name(name) in ("camera", "npy")
+        or file_type_of_name(name) in RAW_TYPES
     )
 
 
@@ -75,6 +76,8 @@ class RawPicture(EncodedPicture):
         if self.file_type == "camera":
             shot = self._exposure
             return normalised(shot.values, self.raw, shot.black, shot.white)
+        if self.file_type == "rod":
+            return normalised(rod.decode(self.content), self.raw, white=rod.WHITE)
         if self.file_type == "npy":
             counts = npy.decode(self.content, npy.read_header(self.content))
         else:
@@ -86,7 +89,9 @@ class RawPicture(EncodedPicture):
     def _type_of_content(self) -> str:
         if self.content.startswith(npy.MAGIC):
             return "npy"
-        named = file_type_of_name(self.file)
+        if (named := file_type_of_name(self.file)) == "rod":
+            rod.check_length(self.content)
+            return "rod"
         try:
             found = super()._type_of_content()
         except ValueError:
@@ -105,6 +110,10 @@ class RawPicture(EncodedPicture):
     def _read_header(self) -> tuple[Size, int, str]:
         if self.file_type == "camera":
             return self._read_camera()
+        if self.file_type == "rod":
+            self.raw, self._bands = replace(self.raw, bayer=self.raw.bayer or rod.PATTERN), 1
+            self._take_pattern(rod.SIZE, 1)
+            return rod.SIZE, 1, tiff.BANDS
         if self.file_type == "npy":
             header = npy.read_header(self.content)
             if header.end > len(self.content):
@@ -115,7 +124,7 @@ class RawPicture(EncodedPicture):
         else:
             size, orientation, colour = super()._read_header()
             bands, note = self._stored_bands(colour), _png_note(self.content)
-        if note.startswith(_KEYWORD):
+        if note.startswith(NOTE_KEYWORD):
             self.raw, self.sensor = RawReading(), _read_note(note, self.file)
             self._bands = bands
         else:
@@ -160,7 +169,7 @@ class RawPicture(EncodedPicture):
 
 def encode_raw(image: Array, sensor: Mapping[str, Any], file_type: str) -> bytes:
     """As float32 `npy` or 16-bit `png`, with the sensor's values in a note."""
-    note = _KEYWORD + json.dumps({"version": NOTE_VERSION, "sensor": sensor}).encode()
+    note = NOTE_KEYWORD + json.dumps({"version": NOTE_VERSION, "sensor": sensor}).encode()
     if file_type == "npy":
         return npy.encode(np.divide(image, np.float32(white(image)), dtype=np.float32)) + note
     rows = image.reshape(len(image), -1)
@@ -180,7 +189,7 @@ def _png_note(content: bytes) -> bytes:
 
 def _read_note(note: bytes, file: str) -> Mapping[str, Any]:
     try:
-        stored = json.loads(note[len(_KEYWORD) :])
+        stored = json.loads(note[len(NOTE_KEYWORD) :])
         if stored["version"] == NOTE_VERSION:
             return dict(stored["sensor"])
     except (ValueError, TypeError, KeyError, RecursionError):

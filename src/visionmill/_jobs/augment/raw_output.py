@@ -9,7 +9,7 @@ from visionmill._augment.op import Op, PixelOp, with_members
 from visionmill._augment.ops.raw import Unprocess
 from visionmill._augment.recipe import Recipe
 from visionmill._augment.sources import Partners
-from visionmill._codecs.pictures import FILE_TYPES, encode_picture, file_type_of_name
+from visionmill._codecs.pictures import FILE_TYPES, RAW_TYPES, encode_picture, file_type_of_name
 from visionmill._codecs.raw import encode_raw
 from visionmill._formats.fitting import Labelled, as_variant
 from visionmill._model.sample import Sample
@@ -30,9 +30,9 @@ class RawOutput:
     def endings(self) -> dict[str, str]:
         """The outputs' file ending, by the type of each source that does not keep its own."""
         every = self.npy or self.all_raw or self._unprocesses
-        types = {*FILE_TYPES.values()} if every else {"camera", "npy"}
-        arrays = "png" if self._converters else "npy"  # more than 16 bits are worth keeping
-        return {kind: "npy" if self.npy else arrays if kind == "npy" else "png" for kind in types}
+        types = {*FILE_TYPES.values()} if every else {*RAW_TYPES}
+        deep = () if self._converters else ("npy", "rod")  # more than 16 bits are worth keeping
+        return {kind: "npy" if self.npy or kind in deep else "png" for kind in types}
 
     def concerns(self, sample: Sample) -> bool:
         return self.npy or self._unprocesses or sample._view.sensor is not None
