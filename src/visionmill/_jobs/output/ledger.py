@@ -48,7 +48,13 @@ class Record(NamedTuple):
 
     @property
     def tags(self) -> Sequence[str]:
-        return _tags(self.original_tag, self.variant_tag, self.variants)
+        return _tags(self.original_tag, self.variant_tag, self.variants, self._ends_in_a_frame)
+
+    @property
+    def _ends_in_a_frame(self) -> bool:
+        """As KITTI's `_10.png` does."""
+        end = self.patterns[-1][1] if self.patterns else ""
+        return end[:1] == "_" and end[1:2].isdigit()
 
     def files(self, number: int | None = None) -> list[str]:
         """The files of one output (0 is the original), or of all."""
@@ -147,5 +153,10 @@ def _dataset_record(names: set[str], format: str) -> Record:
 
 
 @functools.lru_cache(maxsize=64)
-def _tags(original_tag: str, variant_tag: str, variants: int) -> Sequence[str]:
-    return (original_tag, *(f"{variant_tag}_{number}" for number in range(1, variants + 1)))
+def _tags(original: str, variant: str, variants: int, in_order: bool) -> tuple[str, ...]:
+    """in_order: the names must sort alike whatever follows the tag, since readers pair sorted
+    lists of frames. `_10_10.png` is after `_10.png`, but `_10_11.png` is before `_11.png`, so a
+    `v` stands for each digit after the first.
+    """
+    numbers = map(str, range(1, variants + 1))
+    return original, *(f"{variant}_{'v' * (len(n) - 1) * in_order}{n}" for n in numbers)
