@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from visionmill._augment.recipe import Recipe, resolve
+from visionmill._devices.choosing import Backend
 from visionmill._formats import dataset
 from visionmill._loading.loader import Loader
 from visionmill._loading.options import CacheKind
@@ -31,6 +32,8 @@ class BenchResult:
     cached: Stats | None
     advice: list[str]
     problems: list[Problem]
+    backend: str
+    device: str
 
 
 def bench(
@@ -43,6 +46,8 @@ def bench(
     workers: int | None = None,
     cache: CacheKind | None = "auto",
     seconds: float = 3.0,
+    backend: Backend = "auto",
+    device: str | None = None,
     **reading: Any,
 ) -> BenchResult:
     """Time a `Loader` on up to 512 samples, for `seconds` without its cache and as long with it.
@@ -56,7 +61,9 @@ def bench(
     if data._shard_sizes is not None:  # spread out, they would each bring a whole shard with them
         subset = range(len(subset))
     options: dict[str, Any] = {"workers": workers, "subset": subset, "skip_bad": True}
+    options |= {"backend": backend, "device": device}
     with Loader(data, chosen, batch_size, cache=cache, **options) as warm:
+        used = ("cpu", "cpu") if warm._device is None else ("torch", str(warm._device.where))
         with Loader(data, chosen, batch_size, cache=None, **options) as cold:
             uncached = _timed(cold, seconds)
         problems, cached, advice = uncached.problems, None, []
@@ -68,7 +75,7 @@ def bench(
             advice = _on_the_whole_set(cached, len(data) / len(subset), warm._cache)
     problems = list(dict.fromkeys([*data.problems, *problems]))
     advice += (cached or uncached).advice
-    return BenchResult(len(subset), len(data), uncached, cached, advice, problems)
+    return BenchResult(len(subset), len(data), uncached, cached, advice, problems, *used)
 
 
 def _timed(loader: Loader, seconds: float) -> Stats:

@@ -7,6 +7,7 @@ import platform
 from dataclasses import dataclass
 from importlib import metadata
 
+from visionmill._devices.choosing import automatic
 from visionmill._runtime.errors import Problem, warning
 from visionmill._version import __version__
 
@@ -61,6 +62,8 @@ class DoctorResult:
     packages: dict[str, str]
     extras: dict[str, bool]
     problems: list[Problem]
+    backend: str  # what `auto` stands for
+    backend_reason: str
 
 
 def doctor() -> DoctorResult:
@@ -86,6 +89,7 @@ def doctor() -> DoctorResult:
             problems.append(Problem("broken-package", "error", "", message))
     if all(problem.severity != "error" for problem in problems):
         problems += _try_the_engine(keep)
+    backend, reason = automatic()
     return DoctorResult(
         version=__version__,
         python=platform.python_version(),
@@ -94,6 +98,8 @@ def doctor() -> DoctorResult:
         packages={name: _version(name) or "missing" for name in (*(wheels or [keep]), *_MODULES)},
         extras={extra: all(map(_version, packages)) for extra, packages in _EXTRAS.items()},
         problems=problems,
+        backend=backend,
+        backend_reason=reason,
     )
 
 

@@ -85,6 +85,8 @@ class Batch:
 
     Samples of several views give such a batch for each view, in `views`, and their flow and
     disparity in `links`. Temporal windows also give `rgb`, `mask` and `target`.
+
+    From the torch backend, pictures and dense maps are tensors on its device.
     """
 
     rgb: Array | None = None
@@ -260,12 +262,18 @@ class Batch:
         return changed
 
     def _tile(self, at: int, longest_side: int) -> Array:
-        row, names, image = self._rows[at], self._shape.class_names or (), self.images[at]
+        row, names, image = self._rows[at], self._shape.class_names or (), on_host(self.images[at])
         image = image if self._shape.layout == "NHWC" else image.transpose(1, 2, 0)
         dtype = np.float32 if image.dtype == np.float16 else image.dtype
         image = np.ascontiguousarray(image[: row.size[1], : row.size[0]], dtype)
         image = for_display(image, row.sensor)
-        return draw_labels(image, row.instances, row.semantic, row.depth, names, longest_side)
+        semantic, depth = (self._map_of(at, kind) for kind in ("semantic", "depth"))
+        return draw_labels(image, row.instances, semantic, depth, names, longest_side)
+
+    def _map_of(self, at: int, kind: str) -> Array | None:
+        own, (width, height) = getattr(self._rows[at], kind), self._rows[at].size
+        is_on_a_device = own is not None and not own.size
+        return on_host(getattr(self, kind)[at, :height, :width]) if is_on_a_device else own
 
     def _column(self, name: str, blank: float) -> Array | None:
         columns = [getattr(table, name) for table in self.instances]
@@ -292,6 +300,11 @@ class Batch:
             if values is not None:
                 place[: values.shape[0], : values.shape[1]] = values
         return padded
+
+
+def on_host(values: Any) -> Array:
+    """An array, or a tensor on any device, as an array."""
+    return values if isinstance(values, np.ndarray) else np.asarray(values.detach().cpu())
 
 
 def sheet_of(tiles: Sequence[Array], across: int) -> Array:

@@ -14,6 +14,7 @@ from visionmill._loading.batch import Batch, Links, Row, Shape
 from visionmill._loading.memory import Blocks
 from visionmill._loading.several_views import SeveralViews, Windows
 from visionmill._loading.stacking import Stack
+from visionmill._model.links import Link
 from visionmill._model.sample import Sample, View
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.errors import InputError, UsageError
@@ -75,13 +76,33 @@ class Collator:
         names = dict.fromkeys(name for each in made for name in each.links)
         return SeveralViews(views, {name: self._links(name, made, views) for name in names})
 
+    def hand_over(self) -> None:
+        """In the thread that takes the batch, before it does."""
+
+    def anew(self) -> Collator:
+        return Collator(len(self._made), self._shape, self._blocks)
+
+    def _stack(self, count: int, role: str, name: str) -> Stack:
+        return Stack(count, self._shape.layout, self._shape.stride, self._blocks.of(role, name))
+
+    def _pixels_of(self, view: View) -> Array:
+        return view.image
+
+    def _maps_of(self, link: Link) -> tuple[Array, Array]:
+        return np.atleast_3d(link.values).astype(np.float32, copy=False), link.valid[:, :, None]
+
+    def _batch(
+        self, images: Array, rows: Sequence[Row | None], model: Row, epoch: int, name: str
+    ) -> Batch:
+        return Batch(images, rows, model, epoch, self._shape, name)
+
     def _take(self, at: int | None, sample: Sample, plan: Plan | None) -> _Made:
         is_window = windows.is_window(sample)
         self._check_views(sample, is_window)
         if is_window:
             self._take_window(at, sample, plan)
         elif len(sample.views) == 1:
-            image = sample.image
+            image = self._pixels_of(sample._view)
             self._fill("view", "", at, [image], self._type_of(sample, image), sample)
         else:
             self._take_views(at, sample)
@@ -95,14 +116,15 @@ class Collator:
 
     def _take_views(self, at: int | None, sample: Sample) -> None:
         for name, view in sample.views.items():
-            self._fill("view", name, at, [view.image], self._type_of(sample, view.image), sample)
+            image = self._pixels_of(view)
+            self._fill("view", name, at, [image], self._type_of(sample, image), sample)
         for name, link in sample.links.items():
-            values = np.atleast_3d(link.values).astype(np.float32, copy=False)
+            values, valid = self._maps_of(link)
             self._fill("values", name, at, [values], _FLOAT32, sample)
-            self._fill("valid", name, at, [link.valid[:, :, None]], _BOOL, sample)
+            self._fill("valid", name, at, [valid], _BOOL, sample)
 
     def _take_window(self, at: int | None, sample: Sample, plan: Plan | None) -> None:
-        frames = [sample.views[name].image for name in windows.past_of(sample)]
+        frames = [self._pixels_of(sample.views[name]) for name in windows.past_of(sample)]
         self._type_of(sample, frames[0])
         dtype = np.dtype(self._shape.dtype or _FLOAT32)
         floats = dtype if dtype.kind == "f" else _FLOAT32
@@ -122,8 +144,7 @@ class Collator:
     ) -> None:
         """Put a row's arrays into consecutive slots."""
         if (stack := self._stacks.get((role, name))) is None:
-            shape, blocks = self._shape, self._blocks.of(role, name)
-            stack = Stack(len(self._made) * len(arrays), shape.layout, shape.stride, blocks)
+            stack = self._stack(len(self._made) * len(arrays), role, name)
             stack = self._stacks.setdefault((role, name), stack)
         for number, array in enumerate(arrays):
             slots = stack.model_on(array.shape, dtype)
@@ -159,7 +180,7 @@ class Collator:
         rows = [
             made and (made.rows.get(name) or next(iter(made.rows.values()))) for made in self._made
         ]
-        return Batch(images, rows, model.rows[name], epoch, self._shape, name)
+        return self._batch(images, rows, model.rows[name], epoch, name)
 
     def _links(self, name: str, made: list[_Made], views: dict[str, Batch]) -> Links:
         ends = {each.links[name][0] for each in made if name in each.links}

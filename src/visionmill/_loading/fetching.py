@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from visionmill._augment.cpu import least_halvings
 from visionmill._augment.recipe import Recipe
 from visionmill._augment.sources import Halved
+from visionmill._devices.placing import Undecoded
 from visionmill._geometry.halving import halve
 from visionmill._loading.collection import Collection
 from visionmill._loading.disk_cache import DiskCache
@@ -38,7 +40,10 @@ class Fetcher:
         relabel: Relabelling,
         recipe: Recipe,
         cache: MemoryCache | DiskCache | None,
+        leaves: Callable[[object], bool] | None = None,
     ) -> None:
+        """leaves: which pictures stay as they are, for a device to decode."""
+        self._leaves = leaves
         self.collection = collection
         self.cache = cache
         self._relabel = relabel
@@ -47,6 +52,15 @@ class Fetcher:
         self._levels: dict[_Case, int] = {}
 
     def __call__(self, index: int, epoch: int, trace: Trace) -> Sample:
+        sample = self._fetch(index, epoch, trace)
+        if self._leaves is None:
+            return sample
+        left: dict[str, Any] = {n: view.pixels for n, view in shown_views(sample).items()}
+        left = {name: Undecoded.of(each) for name, each in left.items() if self._leaves(each)}
+        trace.decoded += len(left)
+        return _with_pixels(sample, left) if left else sample
+
+    def _fetch(self, index: int, epoch: int, trace: Trace) -> Sample:
         trace.watch.switch("read")
         # Before the read, so that an edit during it shows as a change later.
         stamp, cache = self.collection.stamp(index), self.cache
@@ -60,6 +74,8 @@ class Fetcher:
         encoded = {n: v.pixels for n, v in shown.items() if not isinstance(v.pixels, np.ndarray)}
         if not encoded:
             return sample
+        if self._leaves is not None:
+            encoded = {name: each for name, each in encoded.items() if not self._leaves(each)}
         pixels: dict[str, Array | Encoded]
         if isinstance(cache, DiskCache):
             pixels = {

@@ -144,11 +144,16 @@ def _centres_and_sizes(boxes: Array, width: int, height: int) -> Array:
 
 def _planar(batch: Batch) -> Array:
     """A view either way; of NHWC it is what torch calls channels-last."""
-    return batch.images if batch._shape.layout == "NCHW" else batch.images.transpose(0, 3, 1, 2)
+    images = batch.images
+    return images if batch._shape.layout == "NCHW" else images.swapaxes(1, 3).swapaxes(2, 3)
 
 
 def _planar_floats(batch: Batch) -> Array:
-    images = _planar(batch)
+    images: Any = _planar(batch)
+    if not isinstance(images, np.ndarray):  # a tensor, from the torch backend
+        top = 256**images.itemsize - 1
+        scaled: Array = images if images.is_floating_point() else images.float().div_(top).contiguous()
+        return scaled
     if images.dtype.kind == "f":
         return images
     return np.asarray(np.divide(images, np.float32(white(images)), dtype=np.float32, order="C"))

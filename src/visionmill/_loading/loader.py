@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any, Literal, Self, get_args
@@ -10,6 +11,8 @@ from typing import Any, Literal, Self, get_args
 from numpy.typing import ArrayLike
 
 from visionmill._augment.recipe import Recipe, resolve
+from visionmill._devices.choosing import Backend, choose
+from visionmill._loading.on_device import DeviceMaker
 from visionmill._loading import tensors
 from visionmill._loading.batch import Batch, PixelType, Shape
 from visionmill._loading.collection import Collection
@@ -28,7 +31,7 @@ from visionmill._loading.stacking import Layout
 from visionmill._loading.state import LARGEST, from_state, to_state
 from visionmill._loading.stats import Stats, Tally
 from visionmill._runtime.digest import digest
-from visionmill._runtime.errors import UsageError, whole_number
+from visionmill._runtime.errors import UsageError, VisionmillWarning, whole_number
 from visionmill._runtime.executors import MAX_WORKERS
 from visionmill._runtime.lazy import lazy
 
@@ -53,6 +56,8 @@ class Loader:
     rectangular, stride: batch pictures of like shape; pad height and width to a multiple.
     max_objects: pad labels to this length. A sample with more is an error.
     layout, dtype: `NHWC` or `NCHW`; `float32` and `float16` bring whole numbers to 0 to 1.
+    backend, device: with `torch`, pictures and dense maps are made on a torch device, by default
+        CUDA where there is any, and come as tensors. Small labels stay NumPy arrays.
     """
 
     def __init__(
@@ -84,7 +89,10 @@ class Loader:
         max_objects: int | None = None,
         layout: Layout = "NHWC",
         dtype: PixelType | None = None,
+        backend: Backend = "cpu",
+        device: Any = None,
     ) -> None:
+        self._device = choose(backend, device)
         self._recipe = Recipe() if recipe is None else resolve(recipe)
         self._collection = Collection(data, mix is not None)
         self._relabel = Relabelling(self._collection.parts, classes, single_class, keep_crowds)
@@ -114,7 +122,7 @@ class Loader:
             cache, cache_share, cache_dir, self._collection, len(self._order.pool), steps.world_size
         )
         self._prefetcher = Prefetcher(
-            self._maker(self._cache),
+            self._maker(self._cache, keeps_decoded=cache in ("memory", "disk")),
             self._order,
             steps,
             self._shape,
@@ -152,12 +160,14 @@ class Loader:
         while self.epoch == epoch:
             asked = perf_counter()
             job = self._prefetcher.take(self._at)
-            batch, now = job.result(), perf_counter()
+            batch, now = job.hand_over(), perf_counter()
             self._at = self._steps.after(self._at)
             self._tally.add(job)
             self._tally.seconds["waiting"] += now - asked
             self._tally.elapsed += now - tally_from
             tally_from = now
+            for note in self._device.new_notes() if self._device else ():
+                warnings.warn(note, VisionmillWarning, stacklevel=2)
             yield batch
 
     def state_dict(self) -> dict[str, Any]:
@@ -172,7 +182,7 @@ class Loader:
 
     def stats(self, *, reset: bool = False) -> Stats:
         """Where the time has gone, and what to change; print it. `reset` starts the count anew."""
-        stats = self._tally.stats(self._cache, self._workers)
+        stats = self._tally.stats(self._cache, self._workers, self._device is not None)
         if reset:
             self._tally = Tally()
         return stats
@@ -183,11 +193,13 @@ class Loader:
         """The loader, giving `batch.to(form)` as tensors that share the batch's memory.
 
         With a CUDA `device`, each batch is pinned and sent while the one before is in use.
+        With the torch backend, `device` is by default the loader's.
         """
         return tensors.ForTorch(self, form, masks, device, pin)
 
     def jax(self, *, device: Any = None, masks: bool = False) -> tensors.Converted:
         """The loader, giving dicts of JAX arrays of fixed shapes on a device or sharding."""
+        self._require_the_cpu_backend("jax() takes NumPy batches")
         if self._shape.max_objects is None and not self._collection.has_several_views(
             self._order.pool
         ):
@@ -196,6 +208,7 @@ class Loader:
 
     def dataset(self) -> MapStyle:
         """The augmented samples by index, with `set_epoch` and `collate`, for a DataLoader."""
+        self._require_the_cpu_backend("dataset() makes single samples, in forked workers")
         return MapStyle(self._maker(None), self._order.pool, self._shape, self._prefetcher.seed)
 
     def close(self) -> None:
@@ -223,9 +236,17 @@ class Loader:
             data = digest(data.encode(), classes.encode())
         return data, self._order.fingerprint()
 
-    def _maker(self, cache: MemoryCache | DiskCache | None) -> Maker:
-        fetcher = Fetcher(self._collection, self._relabel, self._recipe, cache)
-        return Maker(fetcher, self._recipe, self._order)
+    def _maker(self, cache: MemoryCache | DiskCache | None, keeps_decoded: bool = True) -> Maker:
+        """keeps_decoded: the cache is to hold even the pictures that a device could decode."""
+        leaves = None if self._device is None or keeps_decoded else self._device.takes
+        fetcher = Fetcher(self._collection, self._relabel, self._recipe, cache, leaves)
+        if self._device is None:
+            return Maker(fetcher, self._recipe, self._order)
+        return DeviceMaker(fetcher, self._recipe, self._order, self._device)
+
+    def _require_the_cpu_backend(self, cause: str) -> None:
+        if self._device is not None:
+            raise UsageError(f"{cause}; give the loader backend='cpu'")
 
     def _ready(self) -> Batch | None:
         """The next batch, if it is made already. It stays the next."""

@@ -11,6 +11,9 @@ from visionmill._augment.plan import Plan
 from visionmill._augment.recipe import Recipe
 from visionmill._augment.sources import Sources
 from visionmill._loading import windows
+from visionmill._loading.batch import Shape
+from visionmill._loading.collating import Collator
+from visionmill._loading.memory import Blocks
 from visionmill._loading.collection import about
 from visionmill._loading.fetching import Fetcher
 from visionmill._loading.order import Order
@@ -45,11 +48,18 @@ class Maker:
         """
         plan, sources = self.plan(draw, trace)
         try:
-            if windows.is_window(sources.sample) and not whole:
-                return plan._apply(sources, windows.render_past), plan
-            return plan._apply(sources), plan
+            return self._made(plan, sources, whole), plan
         except Exception as error:
             raise about(sources.sample.key, error)  # noqa: B904
+
+    def collator(self, count: int, shape: Shape, blocks: Blocks) -> Collator:
+        """One that takes what this makes."""
+        return Collator(count, shape, blocks)
+
+    def _made(self, plan: Plan, sources: Sources, whole: bool) -> Sample:
+        if windows.is_window(sources.sample) and not whole:
+            return plan._apply(sources, windows.render_past)
+        return plan._apply(sources)
 
     def plan(self, draw: Draw, trace: Trace) -> tuple[Plan, Sources]:
         """The draw and the decoded samples that it is for, with nothing rendered yet."""

@@ -8,7 +8,6 @@ import weakref
 from dataclasses import dataclass
 
 from visionmill._loading.batch import Shape
-from visionmill._loading.collating import Collator
 from visionmill._loading.making import Draw, Maker
 from visionmill._loading.memory import Blocks, accustom_allocator
 from visionmill._loading.order import Order, Position, Steps
@@ -109,7 +108,7 @@ class Prefetcher:
         draws = [self._draw(int(order[place]), place, at) for place in self._steps.places(at)]
         spread = pool[:: max(1, len(pool) // _STAND_INS)].tolist()
         stand_ins = [Draw(index, self.seed, at.epoch, 0) for index in spread]
-        collator = Collator(self._steps.rows(at), self._shape, self._blocks)
+        collator = self._maker.collator(self._steps.rows(at), self._shape, self._blocks)
         job = Job(draws, stand_ins, self._maker, collator, self._skip_bad)
         self._workers.submit(job)
         return job

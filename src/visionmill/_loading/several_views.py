@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from visionmill._loading import forms
-from visionmill._loading.batch import Batch, Links, sheet_of
+from visionmill._loading.batch import Batch, Links, on_host, sheet_of
 from visionmill._model.link_drawing import draw_link
 from visionmill._model.links import Link
 from visionmill._runtime.arrays import Array
@@ -67,10 +67,10 @@ class SeveralViews(Batch):
         tiles = [view._tile(at, longest_side) for view in self.views.values()]
         for name, links in self.links.items():
             width, height = self.views[links.source].sizes[at]
-            values, is_flow = links.values[at], links.baselines is None
+            values, is_flow = on_host(links.values[at]), links.baselines is None
             if is_flow and self._shape.layout == "NCHW":
                 values = values.transpose(1, 2, 0)
-            maps = (each[:height, :width].copy() for each in (values, links.valid[at]))
+            maps = (each[:height, :width].copy() for each in (values, on_host(links.valid[at])))
             link = Link("flow" if is_flow else "disparity", links.source, links.target, *maps)
             tiles.append(draw_link(name, link, longest_side))
         return tiles

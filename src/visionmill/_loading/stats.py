@@ -17,6 +17,8 @@ STAGES = ("read", "decode", "warp", "colour", "labels", "collate")
 _KEEPS_UP = 0.05  # the share of its time that a caller may wait
 _MATTERS = 0.25  # the share of the workers' time from which a stage is worth a word
 _PROBLEMS_KEPT = 1000
+_WITHOUT_TORCH = "hand over uint8, and convert it on the device"
+_WITH_TORCH = "it includes the device's work; without a GPU, the backend 'cpu' is faster"
 
 
 @dataclass
@@ -84,7 +86,7 @@ class Tally:
         if len(self._problems) < _PROBLEMS_KEPT:
             self._problems.update(dict.fromkeys(error.problem for error in job.skipped))
 
-    def stats(self, cache: MemoryCache | DiskCache | None, workers: int) -> Stats:
+    def stats(self, cache: MemoryCache | DiskCache | None, workers: int, on_device: bool) -> Stats:
         counts = self._counts
         stats = Stats(
             batches=counts["batches"],
@@ -100,11 +102,12 @@ class Tally:
             workers=workers,
             problems=list(self._problems),
         )
-        stats.advice = advise(stats, bool(cache and cache.is_full)) if stats.batches else []
+        if stats.batches:
+            stats.advice = advise(stats, bool(cache and cache.is_full), on_device)
         return stats
 
 
-def advise(stats: Stats, cache_is_full: bool) -> list[str]:
+def advise(stats: Stats, cache_is_full: bool, on_device: bool = False) -> list[str]:
     if stats.seconds["waiting"] < _KEEPS_UP * stats.elapsed:
         return ["The loader keeps up with its consumer; there is nothing to change."]
     advice, cores = [], usable_cores()
@@ -125,7 +128,7 @@ def advise(stats: Stats, cache_is_full: bool) -> list[str]:
             "color_twist is one pass, and costs less than hsv, blur or noise",
         ),
         ("labels", "Labels take", "if only boxes are needed, open the data with task 'detect'"),
-        ("collate", "Collating takes", "hand over uint8, and convert it on the device"),
+        ("collate", "Collating takes", _WITH_TORCH if on_device else _WITHOUT_TORCH),
         ("warp", "Warping takes", "it follows the output's area, so only a smaller size saves"),
     ):
         if stats._share(stage) > _MATTERS:

@@ -61,11 +61,14 @@ class ForTorch(Converted):
     def __init__(self, loader: Loader, form: Form, masks: bool, device: Any, pin: bool) -> None:
         super().__init__(loader, form, masks)
         self._torch = torch = _needed("torch")
-        self._device = torch.device("cpu" if device is None else device)
+        own = "cpu" if loader._device is None else loader._device.where
+        self._device = torch.device(own if device is None else device)
         self._pin = pin or self._device.type == "cuda"
         if self._pin and not torch.cuda.is_available():
             raise UsageError("torch finds no CUDA device here; leave out device and pin")
-        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        # The torch backend has a side stream of its own, and leaves only small labels to send.
+        overlaps = self._device.type == "cuda" and loader._device is None
+        self._stream = torch.cuda.Stream(self._device) if overlaps else None
         self._starts_early = self._stream is not None
 
     def _send(self, batch: Batch) -> Any:
@@ -84,10 +87,10 @@ class ForTorch(Converted):
         return tensors
 
     def _tensor(self, array: Any) -> Any:
-        tensor = self._torch.from_numpy(array)
-        if self._pin:
+        tensor = array if self._torch.is_tensor(array) else self._torch.from_numpy(array)
+        if self._pin and tensor.device.type == "cpu":
             tensor = tensor.pin_memory()
-        return tensor.to(self._device, non_blocking=self._stream is not None)
+        return tensor.to(self._device, non_blocking=self._device.type == "cuda")
 
 
 class ForJax(Converted):

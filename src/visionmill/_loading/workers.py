@@ -6,6 +6,7 @@ import queue
 import threading
 from collections.abc import Sequence
 
+from visionmill._devices.table import Refused
 from visionmill._loading.batch import Batch
 from visionmill._loading.collating import Collator
 from visionmill._loading.forking import GATE
@@ -43,22 +44,17 @@ class Job:
     def run(self, row: int) -> None:
         if self.is_cancelled:
             return
-        trace = Trace()
-        self.traces.append(trace)
-        try:
-            if self._draws:
-                sample, plan = self._maker(self._draws[row], trace)
-                trace.watch.switch("collate")
-                self._collator.put(row, sample, plan)
-        except BaseException as error:  # whatever it is, the caller must not wait for ever
-            self._fail(row, error)
-        trace.watch.switch("collate")
+        trace = self._make(row)
         with self._lock:
             self._left -= 1
             if self._left:
                 return
         try:
-            self._finish()
+            while not self._finishes():
+                self._collator, self._errors = self._collator.anew(), {}
+                self.traces = []
+                for again in self.tasks:
+                    self._make(again)
         except BaseException as error:
             self._fail(-1, error)
         trace.watch.switch("collate")
@@ -71,8 +67,34 @@ class Job:
             raise self._errors.pop(min(self._errors))
         return self._batch
 
+    def hand_over(self) -> Batch:
+        """The result, ready for use in this thread."""
+        batch = self.result()
+        self._collator.hand_over()
+        return batch
+
     def is_stale(self) -> bool:
         return self._batch is None or any(map(self._maker.is_stale, self.traces))
+
+    def _make(self, row: int) -> Trace:
+        trace = Trace()
+        self.traces.append(trace)
+        try:
+            if self._draws:
+                sample, plan = self._maker(self._draws[row], trace)
+                trace.watch.switch("collate")
+                self._collator.put(row, sample, plan)
+        except BaseException as error:  # whatever it is, the caller must not wait for ever
+            self._fail(row, error)
+        trace.watch.switch("collate")
+        return trace
+
+    def _finishes(self) -> bool:
+        try:
+            self._finish()
+        except Refused:  # the CPU decodes those files from now on, or says what is wrong with them
+            return False
+        return True
 
     def _fail(self, row: int, error: BaseException) -> None:
         self._errors[row] = error

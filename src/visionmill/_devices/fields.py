@@ -1,0 +1,79 @@
+"""Flow and disparity moved with torch ops. `_geometry/fields.py` defines what they must come to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool2d, max_pool2d, pad
+
+from visionmill._devices.maps import MovedLink
+from visionmill._devices.placing import needed_part, planes_of
+from visionmill._devices.portable import linear
+from visionmill._geometry import fields, matrices
+from visionmill._runtime.arrays import Array
+
+
+def move(moved: MovedLink, send: Callable[[Array], Tensor], device: torch.device) -> list[Tensor]:
+    """Its values and their validity, each `H x W x C`."""
+    link, on, target = moved.link, moved.on, moved.target
+    assert on.matrix is not None
+    (width, height), bands = on.size, 2 if link.kind == "flow" else 1
+    if not on.support:
+        nothing = torch.zeros((height, width, bands), device=device)
+        return [nothing, nothing[:, :, :1] > 0]
+    exact = torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64
+    x = torch.arange(width, dtype=exact, device=device)[None, :]
+    y = torch.arange(height, dtype=exact, device=device)[:, None]
+    values, valid = _sampled(moved, send, x, y)
+    for plane in planes_of(on.footprint, on.size):
+        valid = valid & (linear(x, y, *plane) >= 0)
+    if link.kind == "flow":
+        a, b, _, d, e = target[:5]
+        values = torch.stack([a * values[0] + b * values[1], d * values[0] + e * values[1]])
+        if on.matrix != target:  # what the views do not share adds a flow of its own
+            a, b, c, d, e, f = matrices.compose(matrices.invert(on.matrix), target)[:6]
+            values[0] += linear(x + 0.5, y + 0.5, a - 1, b, c).float()
+            values[1] += linear(x + 0.5, y + 0.5, d, e - 1, f).float()
+    else:
+        values = values * abs(target[0])
+    return [torch.where(valid, values, 0).permute(1, 2, 0), valid[:, :, None]]
+
+
+def _sampled(
+    moved: MovedLink, send: Callable[[Array], Tensor], x: Tensor, y: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`C x H x W` values, interpolated only where a dense map is smooth and wholly valid."""
+    link, on = moved.link, moved.on
+    assert on.matrix is not None
+    part, (left, top), _ = needed_part(link.values, on, fields._MARGIN)
+    known = send(needed_part(link.valid, on, fields._MARGIN).pixels)
+    height, width = known.shape
+    planes = send(part).view(height, width, -1).permute(2, 0, 1)
+    a, b, c, d, e, f = matrices.invert(on.matrix)[:6]
+    x, y = linear(x + 0.5, y + 0.5, a, b, c - left), linear(x + 0.5, y + 0.5, d, e, f - top)
+    columns = (x + fields._TIE_BREAK).clamp_(0, width - 1).long()
+    rows = (y + fields._TIE_BREAK).clamp_(0, height - 1).long()
+    values = planes[:, rows, columns]
+    if not (link.sparse or fields._keeps_pixels(on.matrix)):
+        is_smooth = _is_smooth(planes, known)[rows, columns]
+        values = torch.where(is_smooth, _blended(planes, x - 0.5, y - 0.5), values)
+    return values, known[rows, columns]
+
+
+def _is_smooth(planes: Tensor, known: Tensor) -> Tensor:
+    rimmed = pad(planes[None], (1, 1, 1, 1), "reflect" if min(known.shape) > 1 else "replicate")
+    calm = known & ((planes - avg_pool2d(rimmed, 3, 1)[0]).abs() <= fields._EDGE).all(0)
+    return max_pool2d((~calm).float()[None], 3, 1, 1)[0] == 0
+
+
+def _blended(planes: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    _, height, width = planes.shape
+    x, y = x.clamp(0, width - 1), y.clamp(0, height - 1)
+    left, right, across = x.long(), x.ceil().long(), x.frac().float()
+    upper, lower = (
+        torch.lerp(planes[:, rows, left], planes[:, rows, right], across)
+        for rows in (y.long(), y.ceil().long())
+    )
+    return torch.lerp(upper, lower, y.frac().float())

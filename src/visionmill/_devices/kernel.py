@@ -1,0 +1,273 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""A whole table carried out by one Triton kernel. `portable.py` must agree with it.
+
+A block of pixels stays in registers from its sources to the output. Every thread of a block runs
+the same instruction, so the branches never diverge.
+"""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from visionmill._devices import table
+from visionmill._devices.table import Table
+from visionmill._model import developing
+from visionmill._runtime.arrays import Array
+
+BLOCK, WARPS = 512, 4
+# The interpreter takes as long for a small block as for a large one.
+_INTERPRETED_BLOCK = 1 << 14
+_MOST_PROGRAMS = 65_535  # CUDA's limit on a grid's second axis
+_launching = threading.Lock()  # neither compiling nor interpreting is safe in several threads
+
+# A kernel may read only such globals.
+WITHIN, SAMPLE, FILL = map(tl.constexpr, (table.WITHIN, table.SAMPLE, table.FILL))
+LEVELS, MATRIX, POWER = map(tl.constexpr, (table.LEVELS, table.MATRIX, table.POWER))
+HSV, UNPROCESS, NOISE = map(tl.constexpr, (table.HSV, table.UNPROCESS, table.NOISE))
+ANEW, ALSO = map(tl.constexpr, (table.ANEW, table.ALSO))
+WORDS, NUMBERS, HEAD = map(tl.constexpr, (table.WORDS, table.NUMBERS, table.HEAD))
+GAMMA, HIGHLIGHT = map(tl.constexpr, (developing.GAMMA, developing.HIGHLIGHT))
+
+
+def run(
+    lowered: Table, sources: Tensor, bank: Tensor, out: Tensor, send: Callable[[Array], Tensor]
+) -> None:
+    """`out` has its bands last, with any strides. `send` puts an array on the device."""
+    heads, words = lowered.heads, lowered.words
+    whole = send(np.concatenate([heads.ravel(), words.ravel(), lowered.starts, [0]]))
+    tables = whole[heads.size :], send(lowered.numbers), whole[heads.size + words.size :]
+    block = BLOCK if out.is_cuda else _INTERPRETED_BLOCK
+    blocks = -(-int((heads[:, 3] * heads[:, 4]).max()) // block)
+    with _launching:
+        for at in range(0, len(heads), _MOST_PROGRAMS):
+            render[blocks, min(_MOST_PROGRAMS, len(heads) - at)](
+                whole[at * table.HEAD :], *tables, sources, bank, out, *out.stride()[1:],
+                BLOCK=block, num_warps=WARPS,
+            )  # fmt: skip
+
+
+# One build for each pair of types, whatever the sizes of a batch.
+@triton.jit(
+    do_not_specialize=["row_stride", "pixel_stride", "band_stride"],
+    do_not_specialize_on_alignment=["heads", "words", "starts", "out"],
+)
+def render(
+    heads, words, numbers, starts, sources, bank, out, row_stride, pixel_stride, band_stride,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
+    head = heads + tl.program_id(1) * HEAD
+    width, height, bands = _word(head, 3), _word(head, 4), _word(head, 5)
+    if tl.program_id(0) * BLOCK < width * height:
+        index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        live = index < width * height
+        own_row, own_column = index // width, index % width
+        column = own_column * _word(head, 6) + _word(head, 7)
+        row = own_row * _word(head, 6) + _word(head, 8)
+        x, y = column.to(tl.float32), row.to(tl.float32)
+        r = tl.zeros([BLOCK], tl.float32)
+        g = tl.zeros([BLOCK], tl.float32)
+        b = tl.zeros([BLOCK], tl.float32)
+        inside = index < 0
+        covered = index < 0
+        at, last = tl.load(head), tl.load(head + 1)
+        while at < last:
+            code, w = tl.load(words + at * WORDS), words + at * WORDS + 1
+            top, n = tl.load(numbers + at * NUMBERS), numbers + at * NUMBERS + 1
+            if code == WITHIN:
+                inside = _within(w, n, x, y, inside, live)
+            elif code == SAMPLE:
+                r, g, b = _sample(w, n, sources, x, y, inside & live, r, g, b)
+                covered = covered | inside
+            elif code == FILL:
+                painted = tl.where(_word(w, 0) == 1, ~(inside | covered), inside)
+                r = tl.where(painted, tl.load(n), r)
+                g = tl.where(painted, tl.load(n + 1), g)
+                b = tl.where(painted, tl.load(n + 2), b)
+            elif code == LEVELS:
+                r = r * tl.load(n) + tl.load(n + 3)
+                g = g * tl.load(n + 1) + tl.load(n + 4)
+                b = b * tl.load(n + 2) + tl.load(n + 5)
+            elif code == MATRIX:
+                r, g, b = (
+                    _mixed(n, r, g, b) + tl.load(n + 3),
+                    _mixed(n + 4, r, g, b) + tl.load(n + 7),
+                    _mixed(n + 8, r, g, b) + tl.load(n + 11),
+                )
+            elif code == POWER:
+                r = _power(r / top, tl.load(n)) * top
+                g = _power(g / top, tl.load(n)) * top
+                b = _power(b / top, tl.load(n)) * top
+            elif code == HSV:
+                r, g, b = _hsv(n, top, r, g, b)
+            elif code == UNPROCESS:
+                r, g, b = _unprocess(n, r, g, b)
+            elif code == NOISE:
+                r, g, b = _noise(w, n, starts, bank, column, row, r, g, b)
+            else:
+                on_row, on_column = row % 2 == _word(w, 0), column % 2 == _word(w, 1)
+                r = tl.where(on_row & on_column, r, tl.where(on_row | on_column, g, b))
+            if top > 0:
+                r, g, b = _settled(r, top), _settled(g, top), _settled(b, top)
+            at += 1
+        place = out + tl.load(head + 2) + own_row.to(tl.int64) * row_stride
+        place += own_column.to(tl.int64) * pixel_stride
+        divisor = tl.zeros([BLOCK], tl.float32) + tl.load(head + 9).to(tl.float32)
+        _store(place, r, divisor, live)
+        _store(place + band_stride, g, divisor, live & (bands > 1))
+        _store(place + band_stride + band_stride, b, divisor, live & (bands > 2))
+
+
+@triton.jit
+def _word(words, at):
+    return tl.load(words + at).to(tl.int32)
+
+
+@triton.jit
+def _store(place, values, divisor, mask):
+    tl.store(place, tl.div_rn(values, divisor).to(place.dtype.element_ty), mask)
+
+
+@triton.jit
+def _clamp(values, low, high):
+    return tl.minimum(tl.maximum(values, low), high)
+
+
+@triton.jit
+def _settled(values, top):
+    clipped = _clamp(values, 0.0, top)
+    return tl.where(top > 1, tl.floor(clipped + 0.5), clipped)
+
+
+@triton.jit
+def _linear(n, x, y):
+    return tl.load(n) * x + (tl.load(n + 1) * y + tl.load(n + 2))
+
+
+@triton.jit
+def _mixed(n, r, g, b):
+    return tl.load(n) * r + tl.load(n + 1) * g + tl.load(n + 2) * b
+
+
+@triton.jit
+def _power(values, exponent):
+    raised = tl.exp2(tl.log2(_clamp(values, 1e-12, 1.0)) * exponent)
+    return tl.where(values > 0, raised, 0.0)
+
+
+@triton.jit
+def _within(w, n, x, y, inside, found):
+    left = _word(w, 1)
+    while left > 0:
+        left -= 1
+        found = found & (_linear(n + 3 * left, x, y) >= 0)
+    join = _word(w, 0)
+    return tl.where(join == ANEW, found, inside & tl.where(join == ALSO, found, ~found))
+
+
+@triton.jit
+def _sample(w, n, sources, x, y, mask, r, g, b):
+    width, height, bands = _word(w, 1), _word(w, 2), _word(w, 3)
+    depth = tl.maximum(_linear(n + 6, x, y), 1e-10)
+    column, across = _between(tl.div_rn(_linear(n, x, y), depth), width, _word(w, 4))
+    row, down = _between(tl.div_rn(_linear(n + 3, x, y), depth), height, _word(w, 4))
+    place = sources + tl.load(w) + (row.to(tl.int64) * width + column) * bands
+    # A neighbour without weight is not read: it may lie past the edge, or be NaN.
+    right, below = tl.where(across > 0, bands, 0), tl.where(down > 0, width * bands, 0)
+    weight = tl.load(n + 9)
+    r = _laid(place, right, below, across, down, mask, weight, r)
+    g = _laid(place + 1, right, below, across, down, mask & (bands > 1), weight, g)
+    b = _laid(place + 2, right, below, across, down, mask & (bands > 2), weight, b)
+    return r, g, b
+
+
+@triton.jit
+def _between(place, count, nearest):
+    place = _clamp(place, 0.0, (count - 1).to(tl.float32))
+    place = tl.where(nearest == 1, tl.floor(place + 0.5), place)
+    whole = tl.floor(place)
+    return whole.to(tl.int32), place - whole
+
+
+@triton.jit
+def _laid(place, right, below, across, down, mask, weight, values):
+    upper = _blend(_read(place, mask), _read(place + right, mask), across)
+    lower = _blend(_read(place + below, mask), _read(place + below + right, mask), across)
+    return tl.where(mask, _blend(_blend(upper, lower, down), values, 1 - weight), values)
+
+
+@triton.jit
+def _read(place, mask):
+    return tl.load(place, mask, other=0).to(tl.float32)
+
+
+@triton.jit
+def _blend(first, second, share):
+    return tl.where(share > 0, first + (second - first) * share, first)
+
+
+@triton.jit
+def _hsv(n, top, r, g, b):
+    value = tl.maximum(tl.maximum(r, g), b)
+    chroma = value - tl.minimum(tl.minimum(r, g), b)
+    others = tl.where(value == g, b - r + 2 * chroma, r - g + 4 * chroma)
+    hue = tl.where(value == r, g - b, others) / tl.maximum(chroma, 1e-12) + tl.load(n)
+    saturation = chroma / tl.maximum(value, 1e-12) * tl.load(n + 1) + tl.load(n + 2)
+    value = _clamp(value * tl.load(n + 3) + tl.load(n + 4), 0.0, top)
+    chroma = tl.where(chroma > 0, _clamp(saturation, 0.0, 1.0) * value, 0.0)
+    r = value - chroma * _depth(hue + 5)
+    g = value - chroma * _depth(hue + 3)
+    b = value - chroma * _depth(hue + 1)
+    return r, g, b
+
+
+@triton.jit
+def _depth(along):
+    along -= 6 * tl.floor(along / 6)
+    return _clamp(tl.minimum(along, 4 - along), 0.0, 1.0)
+
+
+@triton.jit
+def _unprocess(n, r, g, b):
+    top = tl.load(n)
+    r, g, b = _light(r / top), _light(g / top), _light(b / top)
+    r, g, b = _mixed(n + 1, r, g, b), _mixed(n + 4, r, g, b), _mixed(n + 7, r, g, b)
+    over = tl.maximum((r + g + b) / 3 - HIGHLIGHT, 0.0) / (1 - HIGHLIGHT)
+    share, brightness = over * over, tl.load(n + 13)
+    r = _eased(r, tl.load(n + 10), share) * brightness
+    g = _eased(g, tl.load(n + 11), share) * brightness
+    b = _eased(b, tl.load(n + 12), share) * brightness
+    return r, g, b
+
+
+@triton.jit
+def _light(shown):
+    """Solves 3 t^2 - 2 t^3 = shown by iteration, since Triton's own language has no arcsine."""
+    shown = _clamp(shown, 0.0, 1.0)
+    low = tl.minimum(shown, 1 - shown)
+    t = low
+    for _ in tl.static_range(9):
+        t = tl.sqrt(low / (3 - 2 * t))
+    return _power(tl.where(shown > 0.5, 1 - t, t), GAMMA)
+
+
+@triton.jit
+def _eased(values, gain, share):
+    return _clamp(values * (gain + share * tl.maximum(1 - gain, 0.0)), 0.0, 1.0)
+
+
+@triton.jit
+def _noise(w, n, starts, bank, column, row, r, g, b):
+    step, band = _word(w, 1), _word(w, 4)
+    column = _clamp(column, _word(w, 5), _word(w, 7) - 1) - _word(w, 5)
+    row = _clamp(row, _word(w, 6), _word(w, 8) - 1) - _word(w, 6)
+    place = bank + tl.load(starts + tl.load(w) + row // step)
+    place += row % step * _word(w, 2) + column * _word(w, 3)
+    shot, read = tl.load(n), tl.load(n + 1)
+    r += tl.load(place) * tl.sqrt(tl.maximum(r, 0.0) * shot + read)
+    g += tl.load(place + band) * tl.sqrt(tl.maximum(g, 0.0) * shot + read)
+    b += tl.load(place + 2 * band) * tl.sqrt(tl.maximum(b, 0.0) * shot + read)
+    return r, g, b
