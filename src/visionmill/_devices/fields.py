@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, max_pool2d, pad
 
 from visionmill._devices.maps import MovedLink
-from visionmill._devices.placing import needed_part, planes_of
+from visionmill._devices.placing import needed_part, planes_of, window_read
 from visionmill._devices.portable import linear
 from visionmill._geometry import fields, matrices
 from visionmill._runtime.arrays import Array
@@ -58,7 +58,9 @@ def _sampled(
     values = planes[:, rows, columns]
     if not (link.sparse or fields._keeps_pixels(on.matrix)):
         is_smooth = _is_smooth(planes, known)[rows, columns]
-        values = torch.where(is_smooth, _blended(planes, x - 0.5, y - 0.5), values)
+        x0, y0, x1, y1 = window_read(on, matrices.translation(-left, -top), (width, height))
+        blend = _blended(planes, (x - 0.5).clamp(x0, x1 - 1), (y - 0.5).clamp(y0, y1 - 1))
+        values = torch.where(is_smooth, blend, values)
     return values, known[rows, columns]
 
 
@@ -69,8 +71,6 @@ def _is_smooth(planes: Tensor, known: Tensor) -> Tensor:
 
 
 def _blended(planes: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    _, height, width = planes.shape
-    x, y = x.clamp(0, width - 1), y.clamp(0, height - 1)
     left, right, across = x.long(), x.ceil().long(), x.frac().float()
     upper, lower = (
         torch.lerp(planes[:, rows, left], planes[:, rows, right], across)

@@ -39,7 +39,9 @@ def made(
         else:
             results[at] = picture
     for alike in kinds.values():
-        results.update(zip(alike, _made_together(device, [*alike.values()], jpeg_quality), strict=True))
+        results.update(
+            zip(alike, _made_together(device, [*alike.values()], jpeg_quality), strict=True)
+        )
     return [results[at] for at in range(len(pictures))]
 
 
@@ -55,7 +57,7 @@ def _made_together(
     try:
         with device.streams.working():
             stack = device.stack(pictures, (width, height), bands, dtype)
-            if quality and device.codes_jpeg and (bands, dtype) == (3, np.uint8):
+            if quality and device.codes_jpeg and bands == 3 and dtype == np.uint8:
                 return jpeg.encode([stack[place] for place in places], quality)
             arrays = stack.cpu().numpy()
             return [np.ascontiguousarray(arrays[place]) for place in places]

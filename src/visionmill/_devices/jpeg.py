@@ -24,7 +24,7 @@ def works_on(device: torch.device) -> bool:
     # Since 0.29 it says at every call that these two will move to another package.
     warnings.filterwarnings("ignore", "The image decoding and encoding", DeprecationWarning)
     try:
-        return _decode([jpeg.encode(np.zeros((64, 64, 3), np.uint8), 90)], device)[0].numel() > 0
+        return bool(_decode([jpeg.encode(np.zeros((64, 64, 3), np.uint8), 90)], device))
     except Exception:  # a broken binary raises anything
         return False
 

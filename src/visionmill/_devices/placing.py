@@ -71,19 +71,19 @@ def picture_sampler(view: View, chain: Chain, top: float, weight: float = 1.0) -
     if isinstance(view.pixels, Undecoded):
         (x, y), (width, height) = halvings(chain), view.size
         from_source, size = matrices.scaling(0.5**x, 0.5**y), (-(-width >> x), -(-height >> y))
-        window = _window_read(chain, from_source, size)
+        window = window_read(chain, from_source, size)
         source = Compressed(view.pixels.picture, (x, y), window)
     else:
         image, halved = pixels_for(view, chain)
         patch = reduced(image, chain, halved)
         from_source, pixels = patch.from_source, patch.pixels
-        window = _window_read(chain, from_source, (pixels.shape[1], pixels.shape[0]))
+        window = window_read(chain, from_source, (pixels.shape[1], pixels.shape[0]))
         source = pixels[window[1] : window[3], window[0] : window[2]]
     to_window = matrices.compose(from_source, matrices.translation(-window[0], -window[1]))
     return _sampler(source, to_window, chain, top, weight)
 
 
-def _window_read(chain: Chain, from_source: matrices.Matrix, size: Size) -> Window:
+def window_read(chain: Chain, from_source: matrices.Matrix, size: Size) -> Window:
     """A plain resize of a crop repeats the crop's edges, as `cv2.resize` does."""
     assert chain.matrix is not None
     edges = rings.bounds(rings.transform(chain.support, from_source))
@@ -92,7 +92,12 @@ def _window_read(chain: Chain, from_source: matrices.Matrix, size: Size) -> Wind
         both = *edges, *rings.bounds(chain.footprint)
         rim *= any(abs(edge - round(edge)) > rings.SLACK for edge in both)
     left, top, right, bottom = map(round, edges)
-    return max(0, left - rim), max(0, top - rim), min(size[0], right + rim), min(size[1], bottom + rim)
+    return (
+        max(0, left - rim),
+        max(0, top - rim),
+        min(size[0], right + rim),
+        min(size[1], bottom + rim),
+    )
 
 
 def map_sampler(values: Array, chain: Chain) -> Instruction:

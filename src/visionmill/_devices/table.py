@@ -62,7 +62,7 @@ class Compressed(NamedTuple):
 class Instruction(NamedTuple):
     """top: afterwards, clip to 0 to this, and round if it is above 1. With 0, do neither.
 
-    The first word of a SAMPLE counts from its `source`, and a NOISE's is filled in for its `starts`.
+    A SAMPLE's first word counts from its `source`; a NOISE's is filled in for its `starts`.
     """
 
     code: int

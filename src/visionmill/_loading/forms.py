@@ -152,7 +152,9 @@ def _planar_floats(batch: Batch) -> Array:
     images: Any = _planar(batch)
     if not isinstance(images, np.ndarray):  # a tensor, from the torch backend
         top = 256**images.itemsize - 1
-        scaled: Array = images if images.is_floating_point() else images.float().div_(top).contiguous()
+        scaled: Array = (
+            images if images.is_floating_point() else images.float().div_(top).contiguous()
+        )
         return scaled
     if images.dtype.kind == "f":
         return images

@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 
 from visionmill._augment.recipe import Recipe, resolve
 from visionmill._devices.choosing import Backend, choose
-from visionmill._loading.on_device import DeviceMaker
 from visionmill._loading import tensors
 from visionmill._loading.batch import Batch, PixelType, Shape
 from visionmill._loading.collection import Collection
@@ -22,6 +21,7 @@ from visionmill._loading.forms import Form
 from visionmill._loading.making import Maker
 from visionmill._loading.map_style import MapStyle
 from visionmill._loading.memory_cache import MemoryCache
+from visionmill._loading.on_device import DeviceMaker
 from visionmill._loading.options import CacheKind, choice, default_workers, make_cache, make_steps
 from visionmill._loading.order import Last
 from visionmill._loading.prefetch import Prefetcher

@@ -13,9 +13,9 @@ from visionmill._augment.sources import Sources
 from visionmill._loading import windows
 from visionmill._loading.batch import Shape
 from visionmill._loading.collating import Collator
-from visionmill._loading.memory import Blocks
 from visionmill._loading.collection import about
 from visionmill._loading.fetching import Fetcher
+from visionmill._loading.memory import Blocks
 from visionmill._loading.order import Order
 from visionmill._loading.trace import Trace
 from visionmill._model.sample import Sample

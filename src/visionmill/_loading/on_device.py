@@ -1,6 +1,6 @@
 """A loader's parts for the torch backend.
 
-Workers draw plans, move labels and lower the rest. The one that ends a batch gives it to the device.
+Workers draw plans, move labels and lower the rest. The last of a batch gives it to the device.
 """
 
 from __future__ import annotations
@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from visionmill._augment.plan import Plan
+from visionmill._augment.recipe import Recipe
 from visionmill._augment.sources import Sources
 from visionmill._devices.samples import lowered_picture, lowered_sample
 from visionmill._loading import windows
 from visionmill._loading.batch import Batch, Row, Shape
 from visionmill._loading.collating import Collator
-from visionmill._augment.recipe import Recipe
 from visionmill._loading.fetching import Fetcher
-from visionmill._loading.order import Order
 from visionmill._loading.making import Maker
 from visionmill._loading.memory import Blocks
+from visionmill._loading.order import Order
 from visionmill._model.links import Link
 from visionmill._model.sample import Sample, View
 from visionmill._runtime.arrays import Array, Size

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from visionmill._augment import cpu
 from visionmill._augment.layers import instances_of, labels_of, layers_of, map_of
+from visionmill._augment.plan import Render
 from visionmill._augment.planar import PlanarSource, planar_steps
 from visionmill._augment.recipe import Recipe
 from visionmill._augment.sources import Partners, Sources
+from visionmill._augment.steps import Track
 from visionmill._codecs import jpeg
 from visionmill._codecs.pictures import EncodedPicture, encode_picture, file_type_of_name
+from visionmill._devices import files
+from visionmill._devices.samples import lowered_picture
 from visionmill._formats.base import Loaded, Reader, ReadOptions
 from visionmill._formats.fitting import Labelled, as_variant
 from visionmill._formats.registry import can_write, make_writer
@@ -27,6 +33,11 @@ from visionmill._runtime.arrays import Array, to_8_bits
 from visionmill._runtime.digest import digest
 from visionmill._runtime.lazy import lazy
 from visionmill._version import __version__
+
+if TYPE_CHECKING:
+    from visionmill._devices.device import Device
+
+_VARIANTS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,11 @@ class Settings:
     options: ReadOptions
     needs_training: bool = True
     npy: bool = False
+    device: Device | None = None  # of the torch backend
+
+    @property
+    def render(self) -> Render:
+        return cpu.render if self.device is None else functools.partial(files.render, self.device)
 
     @lazy
     def _raw(self) -> RawOutput:
@@ -50,6 +66,8 @@ class Settings:
         parts = [__version__, self.recipe.to_yaml(), self.seed, self.quality, reader.settings]
         parts += [_code_of(type(op)) for op in self.recipe._all_ops if not op._is_built_in()]
         parts += ["npy"] * self.npy
+        if self.device is not None:
+            parts += ["torch", self.device.where.type, self.device.codes_jpeg]
         catalogue = reader.catalogue
         if catalogue.keypoint_shape:
             parts += [catalogue.keypoint_shape, catalogue.keypoint_pairs, catalogue.details]
@@ -92,23 +110,41 @@ def _variants(
     partners: Partners,
 ) -> Iterator[Labelled]:
     """In the file type that the sample's name says."""
-    recipe, image = settings.recipe, sample.image
+    image = sample.image
     file_type = file_type_of_name(sample.key) or picture.file_type
     may_be_planar = file_type == "jpeg" and image.dtype == np.uint8 and image.shape[2] == 3
-    planes = PlanarSource(image)
-    for number in numbers:
-        sources = Sources(sample, partners)
-        track = recipe._plan(sources, settings.seed, 0, number)._track(MAIN_VIEW)
-        layers = layers_of(track)
-        instances = instances_of(layers, sources, MAIN_VIEW, recipe._rules)
-        semantic = map_of(layers, sources, MAIN_VIEW, "semantic", recipe._rules.ignore_value)
-        if may_be_planar and (steps := planar_steps(track)):
-            encoded = jpeg.encode_planes(planes.render(steps), settings.quality)
-        else:
-            pixels = _as_stored(cpu.render(track, sources, MAIN_VIEW), file_type, picture)
-            encoded = encode_picture(pixels, file_type, settings.quality)
-        labels = instances, semantic, labels_of(layers, sources), sample.attributes
-        yield as_variant(Labelled(encoded, track.chain.size, *labels))
+    planes, quality = PlanarSource(image), settings.quality
+    drawn = (_drawn(sample, number, settings, partners) for number in numbers)
+
+    def encoded(pixels: Array) -> bytes:
+        return encode_picture(_as_stored(pixels, file_type, picture), file_type, quality)
+
+    if (device := settings.device) is None:
+        for track, sources, labelled in drawn:
+            if may_be_planar and (steps := planar_steps(track)):
+                content = jpeg.encode_planes(planes.render(steps), quality)
+            else:
+                content = encoded(cpu.render(track, sources, MAIN_VIEW))
+            yield labelled._replace(picture=content)
+        return
+    while batch := list(itertools.islice(drawn, _VARIANTS_AT_ONCE)):
+        lowered = [lowered_picture(*each[:2], MAIN_VIEW, device.note) for each in batch]
+        pictures = files.made(device, lowered, quality if file_type == "jpeg" else None)
+        for (_, _, labelled), made in zip(batch, pictures, strict=True):
+            yield labelled._replace(picture=made if isinstance(made, bytes) else encoded(made))
+
+
+def _drawn(
+    sample: Sample, number: int, settings: Settings, partners: Partners
+) -> tuple[Track, Sources, Labelled]:
+    """A variant without its picture. No backend has a say in it."""
+    sources, rules = Sources(sample, partners), settings.recipe._rules
+    track = settings.recipe._plan(sources, settings.seed, 0, number)._track(MAIN_VIEW)
+    layers = layers_of(track)
+    instances = instances_of(layers, sources, MAIN_VIEW, rules)
+    semantic = map_of(layers, sources, MAIN_VIEW, "semantic", rules.ignore_value)
+    labels = instances, semantic, labels_of(layers, sources), sample.attributes
+    return track, sources, as_variant(Labelled(b"", track.chain.size, *labels))
 
 
 def _as_stored(pixels: Array, file_type: str, source: EncodedPicture) -> Array:
