@@ -24,6 +24,10 @@ Output = Annotated[
     str, Argument(metavar="OUT", help="The folder to write, or to bring up to date.")
 ]
 Workers = Annotated[int | None, Option(help="By default, one per core.")]
+Backend = Annotated[str, Option(metavar="auto|cpu|torch", help="What does the pixels.")]
+BackendDevice = Annotated[
+    str | None, Option(metavar="cpu|cuda|mps", help="For torch; by default CUDA if there is any.")
+]
 Executor = Annotated[str, Option(metavar="auto|threads|ray", help="Where the work runs.")]
 Address = Annotated[
     str | None, Option(metavar="HOST:PORT", help="A Ray cluster; by default, a local Ray starts.")

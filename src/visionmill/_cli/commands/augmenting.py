@@ -8,6 +8,8 @@ import visionmill as vm
 from visionmill._cli import process, report
 from visionmill._cli.options import (
     Address,
+    Backend,
+    BackendDevice,
     Debug,
     Executor,
     Json,
@@ -43,7 +45,8 @@ def augment(
     npy: Annotated[bool, Option("--npy", help="Write RAW as float32 .npy, not PNG.")] = False,
     strict: Strict = False,
     plugins: Plugins = None,
-    backend: Annotated[str, Option(metavar="cpu", help="What does the pixels.")] = "cpu",
+    backend: Backend = "auto",
+    device: BackendDevice = None,
     executor: Executor = "auto",
     address: Address = None,
     json: Json = False,
@@ -59,7 +62,7 @@ def augment(
             src, out, n=n, recipe=recipe, size=size, seed=seed, quality=quality, workers=workers,
             prune=prune, verify=verify, watch=watch, interval=interval, backend=backend,
             executor=executor, address=address, stop=stop, on_progress=on_progress,
-            on_pass=report.PassTeller(), to=to, npy=npy, strict=strict, **reading,
+            on_pass=report.PassTeller(), to=to, npy=npy, strict=strict, device=device, **reading,
         )  # fmt: skip
     summary = (
         f"{report.tally(result)}.\n{out} holds {count(result.pictures, 'picture')}; "

@@ -7,6 +7,8 @@ from typer import Option
 import visionmill as vm
 from visionmill._cli import process, report
 from visionmill._cli.options import (
+    Backend,
+    BackendDevice,
     Debug,
     Json,
     Plugins,
@@ -28,6 +30,8 @@ def bench(
     workers: Workers = None,
     cache: Annotated[str, Option(metavar="auto|disk|none", help="The cache to time.")] = "auto",
     seconds: Annotated[float, Option(help="How long to time, without the cache and with.")] = 3,
+    backend: Backend = "auto",
+    device: BackendDevice = None,
     plugins: Plugins = None,
     json: Json = False,
     debug: Debug = False,
@@ -44,6 +48,8 @@ def bench(
         workers=workers,
         cache=None if cache == "none" else cache,  # type: ignore[arg-type]
         seconds=seconds,
+        backend=backend,  # type: ignore[arg-type]
+        device=device,
         **reading,
     )
     return report.finish(result, _summary(result), json, is_answer=True)
@@ -62,6 +68,7 @@ def _summary(result: Any) -> str:
     table = report.table({name: "".join(f"{c:>12}" for c in row) for name, row in cells.items()})
     workers = report.count(result.uncached.workers, "worker")
     title = f"{result.samples:,} of {report.count(result.dataset_samples, 'sample')}, {workers}"
+    title += f", torch on {result.device}" * (result.backend == "torch")
     return "\n".join([title, table, *result.advice])
 
 

@@ -11,6 +11,7 @@ from typing import Unpack
 from visionmill._augment.op import PixelOp
 from visionmill._augment.ops.mixing import NEEDS_SHAPES, CopyPaste
 from visionmill._augment.recipe import Recipe, resolve
+from visionmill._devices.choosing import choose
 from visionmill._formats.base import Reader, Reading, ReadOptions
 from visionmill._formats.dataset import holds_pairs, open_reader, require_pictures
 from visionmill._formats.pairs.reader import PairReader
@@ -22,7 +23,7 @@ from visionmill._jobs.output.run import Run, RunResult
 from visionmill._jobs.pairs.making import PairRun
 from visionmill._jobs.pairs.variants import PairProduction
 from visionmill._jobs.placement import check_apart
-from visionmill._runtime.errors import RecipeError, UsageError, suggest, whole_number
+from visionmill._runtime.errors import RecipeError, UsageError, warning, whole_number
 from visionmill._runtime.executors import make_executor
 from visionmill._runtime.storage import open_storage
 
@@ -46,7 +47,8 @@ def augment(
     to: str | None = None,
     npy: bool = False,
     strict: bool = False,
-    backend: str = "cpu",
+    backend: str = "auto",
+    device: str | None = None,
     executor: str = "auto",
     address: str | None = None,
     stop: threading.Event | None = None,
@@ -64,6 +66,8 @@ def augment(
     on_pass: with `watch`, called after each look at the source, with what that look did.
     """
     started = time.perf_counter()
+    if (backend, device, executor) == ("auto", None, "ray"):
+        backend = "cpu"
     settings = Settings(
         _writable(resolve(recipe, size)),
         whole_number("n", n, 0, MAX_VARIANTS),
@@ -72,14 +76,16 @@ def augment(
         to and format_name(to),
         ReadOptions(**reading, still_arriving=watch),
         npy=bool(npy),
+        device=choose(backend, device),
     )
     if not interval > 0:
         raise UsageError(f"interval must be above 0 seconds, not {interval}")
     if watch and strict:
         raise UsageError("a watch goes on past bad files, so it cannot be strict")
-    if backend != "cpu":
-        raise UsageError(f"there is no backend '{backend}'; {suggest(backend, ['cpu'])}")
-    if watch and executor == "auto":  # its listener is a thread, so forking is not safe
+    if settings.device and executor == "ray":
+        raise UsageError("the torch backend runs on this machine only; leave out --executor ray")
+    # Neither a watch's listener, which is a thread, nor CUDA survives a fork.
+    if (watch or settings.device) and executor == "auto":
         executor = "threads"
     workforce, output = make_executor(executor, workers, address), open_storage(out)
 
@@ -110,6 +116,8 @@ def augment(
         else:
             result = run.once(reader, writer)
     result.problems += remarks(reader, writer, run.totals)
+    if settings.device:
+        result.problems += [warning("backend", "", note) for note in settings.device.new_notes()]
     result.seconds = time.perf_counter() - started
     return result
 

@@ -42,7 +42,7 @@ def records_of(batch: Batch, state_size: int) -> list[Record]:
     return [
         Record(
             key,
-            image[:height, :width].copy(),
+            _copied(image[:height, :width]),
             table,
             plan._track(None).source_size,
             np.zeros(state_size, np.float32),
@@ -51,6 +51,10 @@ def records_of(batch: Batch, state_size: int) -> list[Record]:
         for key, image, (width, height), table, plan, sensor in zip(*columns, strict=True)
         if plan is not None
     ]
+
+
+def _copied(picture: Any) -> Any:
+    return picture.clone() if is_tensor(picture) else picture.copy()
 
 
 def is_tensor(value: Any) -> bool:
