@@ -9,6 +9,7 @@ from support import contents, dataset, encoded, identities, kinds, picture, run_
 
 import visionmill as vm
 from visionmill import flow as vf
+from visionmill._runtime.storage import LocalStorage
 
 # How each is made; its format, its pairs by split, and a training pair's links.
 LAYOUTS = {
@@ -139,6 +140,54 @@ def test_reruns_do_only_what_is_missing_changed_or_gone(tmp_path):
         shutil.rmtree(folder)
     assert vm.augment(source, out, n=1, prune=True, workers=0).pruned == 2
     assert contents(out) == {name: held for name, held in whole.items() if "alley_2" not in name}
+    assert not list(out.rglob("alley_2*"))
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("build", [make.chairs, lambda root: make.kitti(root, scenes=1)])
+def test_a_killed_run_leaves_no_wrong_pair_and_ends_as_a_fresh_one(tmp_path, monkeypatch, build):
+    """Each run has another seed, and dies at some write or delete, as under kill -9."""
+    source, out, lives = build(tmp_path / "in"), tmp_path / "out", [np.inf]
+
+    def mortal(act):
+        def acting(*arguments):
+            lives[0] -= 1
+            if lives[0] < 0:
+                raise Killed
+            return act(*arguments)
+
+        return acting
+
+    for name in ("put", "delete"):
+        monkeypatch.setattr(LocalStorage, name, mortal(getattr(LocalStorage, name)))
+    for folder in (out, tmp_path / "fresh"):
+        vm.augment(source, folder, n=1, recipe=MOVES, workers=0)
+    for lives[0] in range(1, 24, 2):
+        with pytest.raises(Killed):
+            vm.augment(source, out, n=2, recipe=MOVES, seed=lives[0], workers=0)
+        for sample in vm.open(out):
+            assert all(fit_of(sample, link) > 0.97 for link in sample.links)
+    lives[0] = np.inf
+    vm.augment(source, out, n=1, recipe=MOVES, workers=0)
+    assert contents(out) == contents(tmp_path / "fresh")
+
+
+def test_kitti_s_names_stay_and_sort_alike_for_any_n(tmp_path):
+    source, out = make.kitti(tmp_path / "in", scenes=1, truths="flow"), tmp_path / "out"
+    vm.augment(source, out, n=3, recipe="none", workers=0)
+    assert vm.augment(source, out, n=11, recipe="none", workers=0).written == 8
+    scenes = ["000000", *(f"000000_{n}" for n in (*range(1, 10), "v10", "v11"))]
+    for folder, end in (
+        ("image_2", "_10.png"),
+        ("image_2", "_11.png"),
+        ("flow_occ", "_10.png"),
+        ("calib_cam_to_cam", ".txt"),
+    ):
+        names = sorted(file.name for file in (out / "training" / folder).glob(f"*{end}"))
+        assert names == [scene + end for scene in scenes]
 
 
 def test_a_broken_pair_is_skipped_and_the_split_list_stays_true(tmp_path):
@@ -193,6 +242,8 @@ def test_pairs_are_never_taken_silently_for_single_pictures(tmp_path):
         vm.open(make.sintel(tmp_path / "s") / "training/clean")
     with pytest.raises(vm.InputError, match="the folder that holds both"):
         vm.open(make.kitti(tmp_path / "k") / "training/image_2")
+    with pytest.raises(vm.InputError, match="the dataset's top folder"):
+        vm.open(tmp_path / "k/training/flow_occ")
 
 
 def test_other_formats_are_not_taken_for_pairs(tmp_path):
@@ -207,7 +258,21 @@ def test_other_formats_are_not_taken_for_pairs(tmp_path):
         format_of("d", *(f"{c}/v/frame_000{n}.png" for c in ("clean", "dirty") for n in (1, 2)))
         == "folders"
     )
+    classes = (f"image_{c}/img_{n}.png" for c in range(4) for n in (10, 11, 12))
+    assert format_of("g", *classes) == "pictures"
+    passes = (f"{c}/v/frame_000{n}.png" for c in ("clean", "final") for n in (1, 2))
+    assert format_of("h", *passes) == "folders"
+    assert format_of("i", "flow.png", "step1.png", "step2.png") == "pictures"
+    vf.write_flow(tmp_path / "i/flow.png", make.flow_of(0))
+    assert vm.open(tmp_path / "i").format == "kitti-flow"
     assert vm.open(write(dataset(tmp_path / "e"), {"depth/p0.pfm": b"Pf"})).format == "yolo"
+
+
+def test_truth_that_no_pair_finds_is_named(tmp_path):
+    source = make.middlebury_stereo(tmp_path)
+    for number, file in enumerate(list(source.rglob("*.pfm"))):
+        file.rename(source / f"truth{number}.pfm")
+    assert kinds(vm.open(source)) == ["unread-label"]
 
 
 def test_a_shrunk_pack_keeps_links_and_cameras_true(tmp_path):
@@ -277,6 +342,35 @@ def test_evaluate_scores_a_kitti_submission(tmp_path):
 
     errors = np.linalg.norm(later_points(flow, 5) - later_points(make.flow_of(0), 4), axis=2)
     assert result["epe_3d"] == pytest.approx(errors.mean(), rel=1e-5)
+
+
+def test_evaluate_tells_a_flat_folder_s_kind_by_its_files(tmp_path):
+    source = make.kitti(tmp_path / "in", scenes=1)
+    for name in ("a/000000_10.png", "b/000000_10.flo"):
+        vf.write_flow(tmp_path / name, np.add(make.flow_of(0), [0, 2]))
+    for name in ("c/000000_10.png", "disp_1/000000_10.pfm"):
+        vf.write_disparity(tmp_path / name, make.disparity_map(0) + 2)
+    links = {"a": "flow", "b": "flow", "c": "disparity", "disp_1": "disparity_next"}
+    for folder, link in links.items():
+        result = vm.evaluate(source, tmp_path / folder)
+        assert list(result.links) == [link, f"{link}_noc"] and result.links[link].epe == 2
+    assert vm.evaluate(source, tmp_path / "b/000000_10.flo").epe == 2
+
+
+def test_evaluate_takes_one_file_of_truth(tmp_path):
+    files = {
+        "true.png": make.kitti_png(make.flow_of(0)),
+        "mine.flo": make.flo(make.flow_of(0) + np.float32([3, 4])),
+        "true.pfm": make.pfm(make.disparity_map(0)),
+        "mine.png": make.kitti_png(make.disparity_map(0) + 1),
+    }
+    write(tmp_path, files)
+    status, result = run_json("evaluate", tmp_path / "true.png", tmp_path / "mine.flo")
+    assert (status, result["epe"], result["outliers"], result["d1"]) == (0, 5, 1, None)
+    result = vm.evaluate(tmp_path / "true.pfm", tmp_path / "mine.png")
+    assert (result.epe, result.d1) == (1, 1 / 8)
+    with pytest.raises(vm.InputError, match=r"mine\.flo: .* holds flow"):
+        vm.evaluate(tmp_path / "true.pfm", tmp_path / "mine.flo")
 
 
 def test_evaluate_never_takes_another_scene_s_prediction(tmp_path):

@@ -6,13 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 
 from visionmill._formats.base import Entry, NamePattern
 from visionmill._formats.fitting import Holds
-from visionmill._formats.pairs import chairs, kitti
+from visionmill._formats.pairs import chairs
 from visionmill._formats.pairs.reader import PairReader
 from visionmill._formats.writing import Output, Target, Writer, Written
 from visionmill._runtime.storage import Content, Storage
-
-_TWO_KITTI_FRAMES = ("kitti-flow", "kitti-scene-flow")
-_TWO_DIGITS = 10
 
 
 class PairWriter(Writer):
@@ -21,22 +18,17 @@ class PairWriter(Writer):
     holds = Holds(())
     collects = True  # so that FlyingChairs' list is withdrawn before it could become untrue
 
-    def __init__(self, reader: PairReader, variants: int) -> None:
+    def __init__(self, reader: PairReader) -> None:
         super().__init__(Target(reader.format, reader.catalogue, reader.entries, True))
         self._shots, self._spare = reader.shots, reader.spare_files
         is_chairs = reader.format == "flying-chairs"
         self._split_list = (reader.split_list or chairs.SPLIT_LIST) if is_chairs else None
-        # Readers pair the sorted *_10.png with the sorted *_11.png. A tenth variant sorts after
-        # its original in the one list and before it in the other, unless a mark follows both.
-        self._mark = "_0" * (variants >= _TWO_DIGITS and reader.format in _TWO_KITTI_FRAMES)
 
     def patterns(self, entry: Entry) -> tuple[NamePattern, ...]:
         """Labels, the filler, then each rendering's pictures."""
         pairs = self._shots[entry.key]
         patterns = [file.pattern for file in pairs[0].labels] + [*filter(None, [pairs[0].filler])]
-        patterns += [file.pattern for pair in pairs for file in pair.pictures.values()]
-        marked = (kitti.NOW, kitti.NEXT, ".txt")
-        return tuple((start, self._mark * (end in marked) + end) for start, end in patterns)
+        return *patterns, *(file.pattern for pair in pairs for file in pair.pictures.values())
 
     @property
     def dataset_files(self) -> Collection[str]:

@@ -48,7 +48,7 @@ class PairProduction(Settings):
         if self.to not in (None, reader.format):
             cause = f"pairs are written in their own layout, {reader.format}; leave out --to"
             raise UsageError(cause, file=reader.storage.address(), kind="pairs")
-        return PairWriter(reader, self.variants)
+        return PairWriter(reader)
 
     def refuse_misfit(self, reader: Reader) -> None:
         """Before any work: a recipe that breaks the first pair will break them all."""
