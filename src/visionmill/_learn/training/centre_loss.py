@@ -14,7 +14,7 @@ _SPREAD = 0.16  # a bell's deviation, as a share of its box's side
 _LEAST_SPREAD = 0.45  # in cells
 _FLAT_TOP = 1.25  # a bell is raised by this and cut at 1, so that scores come out high
 _LEAST_FOR_A_BOX = 0.2
-_BOX_WEIGHT = 2.0
+_BOX_WEIGHT = 8.0  # with less, centres are found long before boxes differ in size
 
 
 def centre_loss(
