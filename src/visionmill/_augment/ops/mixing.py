@@ -14,6 +14,7 @@ from visionmill._augment.kinds import FillColour, FrameSize, Share, Shares
 from visionmill._augment.op import Op
 from visionmill._augment.ops.erasing import random_window
 from visionmill._augment.ops.framing import Letterbox, random_offset, scaled, stretch
+from visionmill._augment.ops.raw import sensor_of
 from visionmill._augment.steps import Overlay
 from visionmill._geometry import rings
 from visionmill._geometry.matrices import translation
@@ -122,7 +123,11 @@ def _partner_in(draft: Draft, random: KeyedRandom) -> Draft:
     """A partner, letterboxed to the draft's frame if its size differs."""
     partner = draft.draw_partner(random)
     if partner.size != draft.size:
-        Letterbox(size=draft.size)._draw(partner, random)
+        # In linear light, the usual grey would outshine most of a picture.
+        frame = (
+            Letterbox(size=draft.size, fill=0) if sensor_of(draft) else Letterbox(size=draft.size)
+        )
+        frame._draw(partner, random)
     return partner
 
 
