@@ -29,6 +29,8 @@ bench: .venv/installed-dev .venv-peers/installed
 	.venv-peers/bin/python benchmarks/feed.py
 	$(BIN)/python benchmarks/pack.py
 	$(BIN)/python benchmarks/raw.py
+	$(BIN)/python benchmarks/pool.py
+	$(BIN)/python benchmarks/flow.py
 	$(BIN)/python benchmarks/windows.py
 	$(BIN)/python benchmarks/chip.py
 	$(BIN)/python benchmarks/predict.py sahi --python .venv-peers/bin/python
