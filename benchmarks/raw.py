@@ -1,4 +1,8 @@
-"""The `night` recipe at 512 px against the same formulas in plain NumPy, on one thread."""
+"""The `night` recipe at 512 px against the same formulas in plain NumPy, on one thread.
+
+Both sides letterbox, move the boxes, unprocess, darken and add noise. visionmill reads its curve
+from a table and its noise from a bank; NumPy computes the one and draws the other.
+"""
 
 import statistics
 import time

@@ -361,6 +361,12 @@ def test_preview_shows_raw_developed(tmp_path):
     assert sheet[280, 600].tolist() == pytest.approx([190, 120, 60], abs=1)
 
 
+def test_a_very_dark_file_is_drawn_so_that_it_can_be_seen_but_is_read_as_it_is(tmp_path):
+    yolo(tmp_path, {"a.npy": np.full((48, 64, 4), 40, np.uint16)})
+    assert vm.open(tmp_path)[0].draw()[40, 5].min() > 128
+    assert vm.open(tmp_path, pixels="rgb8")[0].image.max() < 5
+
+
 def test_the_loader_caches_a_mosaic_whole_and_by_its_levels(tmp_path):
     flat = (np.vectorize(LEVELS.get)(colours("GRBG", 48, 64)) * 1000).astype(np.uint16)
     source, recipe = yolo(tmp_path / "source", {"a.png": flat}), vm.Recipe.named("raw", size=8)

@@ -11,7 +11,7 @@ from visionmill._formats.base import ReadOptions
 from visionmill._geometry import matrices
 from visionmill._geometry.chain import Chain
 from visionmill._geometry.moves import Warp
-from visionmill._model.developing import developed, for_display
+from visionmill._model.developing import developed, developed_at_its_size
 from visionmill._model.sensor import Sensor
 from visionmill._runtime.arrays import Array, Size
 from visionmill._runtime.errors import InputError, Problem, warning
@@ -57,4 +57,5 @@ class _Developed(RawPicture):
 
     def decode(self) -> Array:
         sensor = Sensor._from_stored(self.sensor)
-        return (for_display if sensor.packed else developed)(super().decode(), sensor)
+        develop = developed_at_its_size if sensor.packed else developed
+        return develop(super().decode(), sensor)

@@ -15,6 +15,7 @@ GAMMA = 2.2
 HIGHLIGHT = 0.9  # the mean of the bands above which unprocessing eases off the gains
 _SHOWN_IN_FULL = 4_000_000  # sites; a larger mosaic is only ever looked at reduced
 _BISECTIONS = 14
+_FAINTEST, _DIM, _SHOWN_AT = 1e-6, 1 / 16, 0.4  # of a picture's 99th percentile
 
 
 def inverse_gains(sensor: Sensor) -> Array:
@@ -46,9 +47,19 @@ def developed(image: Array, sensor: Sensor, *, brighten: bool = True) -> Array:
 
 
 def for_display(image: Array, sensor: Sensor | None) -> Array:
-    """A RAW picture developed, at the size that its labels are for; any other as it is."""
+    """A RAW picture developed, and brightened if it can hardly be seen; any other as it is."""
     if sensor is None or image.shape[2] != sensor._bands:
         return image
+    if sensor.rgb_gain == 1:  # a real camera's, which has no record of how dark the scene was
+        # An odd step visits every colour of a mosaic.
+        top = np.percentile(image[::7, ::7], 99) / (white(image) * sensor.brightness)
+        if _FAINTEST < top < _DIM:
+            sensor = replace(sensor, rgb_gain=_SHOWN_AT / top)
+    return developed_at_its_size(image, sensor)
+
+
+def developed_at_its_size(image: Array, sensor: Sensor) -> Array:
+    """At the size that its labels are for, and from its cells if a mosaic is large."""
     height, width = image.shape[:2]
     if sensor.pattern is None or (not sensor.packed and height * width <= _SHOWN_IN_FULL):
         return developed(image, sensor)
