@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 
 from visionmill._codecs.tables import Row, word_rows
-from visionmill._formats.annotation import Annotation, Shape, broken, fault_of, number, whole
+from visionmill._formats.annotation import Annotation, Note, Shape, broken, fault_of, number, whole
 from visionmill._formats.word_labels import is_title
 from visionmill._runtime.errors import InputError
+from visionmill._runtime.lazy import lazy
 
 USUAL_CLASSES = (
     *("pedestrian", "person on vehicle", "car", "bicycle", "motorbike", "non motorized vehicle"),
@@ -20,36 +22,60 @@ _NUMBERED = re.compile(r"(.*?)(?<![0-9])([0-9]{1,18})")
 
 
 class Table:
-    """A broken row costs its frame; the file, if its frame cannot be told."""
+    """A broken row costs its frame; the file, if its frame cannot be told.
+
+    Rows are held as bare numbers, since a crowded clip has a million of them.
+    """
 
     def __init__(self, text: str, file: str, is_truth: bool, listed: Sequence[str]) -> None:
         self._file, self._is_truth, self._listed = file, is_truth, listed
-        self.frames: dict[int, Annotation] = {}
-        parsed: list[tuple[Annotation, int, int, list[float]]] = []
+        self.faults: dict[int, Note | None] = {}  # for every frame that has a row
+        self._heads, self._numbers = array("q"), array("d")
         for row in word_rows(text, 6):
-            if self.frames or not is_title(row.cells):
+            if self.faults or not is_title(row.cells):
                 frame = whole(row.cells[0], "the frame", file, row.line)
-                annotation = self.frames.setdefault(frame, Annotation())
+                self.faults.setdefault(frame)
                 try:
-                    parsed.append((annotation, row.line, *self._values(row)))
+                    track, values = self._values(row)
                 except InputError as error:
-                    annotation.fault = annotation.fault or fault_of(error)
-        if text.strip() and not self.frames:
+                    self.faults[frame] = self.faults[frame] or fault_of(error)
+                    continue
+                self._heads.extend((frame, row.line, track, len(values)))
+                self._numbers.extend(values)
+        if text.strip() and not self.faults:
             raise broken("it holds text, but no row of numbers", file, None)
-        classes = {values[5] for *_, values in parsed if len(values) > 5} - {-1}
+        classes = {values[5] for *_, values in self._rows() if len(values) > 5} - {-1}
         # MOT15's ten columns end in a place in the world, and not in a class and its visibility.
-        is_long = any(len(values) > 7 for *_, values in parsed)
+        is_long = max(self._heads[3::4], default=0) > 7
         self._has_classes = bool(classes) and (not is_long or all(c % 1 == 0 for c in classes))
-        self.has_unread = any(
-            value != -1 for *_, v in parsed if len(v) > 7 for value in v[5 + self._has_classes :]
+        self.has_unread = is_long and any(
+            x != -1 for *_, v in self._rows() if len(v) > 7 for x in v[5 + self._has_classes :]
         )
         is_usual = not is_long and classes <= {*range(1, len(USUAL_CLASSES) + 1)}
         self.names = listed or (USUAL_CLASSES if classes and is_usual else ())
-        for annotation, line, track, values in parsed:
+
+    @lazy
+    def frames(self) -> dict[int, Annotation]:
+        frames = {frame: Annotation() for frame in self.faults}
+        for frame, shape in self.shapes():
+            frames[frame].shapes.append(shape)
+        for frame, fault in self.faults.items():
+            frames[frame].fault = fault
+        return frames
+
+    def shapes(self) -> Iterator[tuple[int, Shape]]:
+        """Each with its frame. `faults` is complete once these have run out."""
+        for frame, line, track, values in self._rows():
             try:
-                annotation.shapes.append(self._shape(line, track, values))
+                yield frame, self._shape(line, track, values)
             except InputError as error:
-                annotation.fault = annotation.fault or fault_of(error)
+                self.faults[frame] = self.faults[frame] or fault_of(error)
+
+    def _rows(self) -> Iterator[tuple[int, int, int, Sequence[float]]]:
+        heads, end = iter(self._heads), 0
+        for frame, line, track, count in zip(heads, heads, heads, heads, strict=True):
+            end += count
+            yield frame, line, track, self._numbers[end - count : end]
 
     def _values(self, row: Row) -> tuple[int, list[float]]:
         line, cells = row
@@ -60,7 +86,7 @@ class Table:
         track = whole(cells[1], "the id", self._file, line)
         return track, [number(cell, what, self._file, line) for cell, what in named]
 
-    def _shape(self, line: int, track: int, values: list[float]) -> Shape:
+    def _shape(self, line: int, track: int, values: Sequence[float]) -> Shape:
         left, top, width, height, flag, class_id, visibility = [*values, -1, -1, -1][:7]
         if width < 0 or height < 0:
             raise broken("the box's width or height is negative", self._file, line)
