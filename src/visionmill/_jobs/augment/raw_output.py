@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from visionmill._augment import cpu
 from visionmill._augment.op import Op, PixelOp, with_members
 from visionmill._augment.ops.raw import Unprocess
+from visionmill._augment.plan import Render
 from visionmill._augment.recipe import Recipe
-from visionmill._augment.sources import Partners
+from visionmill._augment.sources import Partners, Sources
 from visionmill._codecs.pictures import FILE_TYPES, RAW_TYPES, encode_picture, file_type_of_name
 from visionmill._codecs.raw import encode_raw
 from visionmill._formats.fitting import Labelled, as_variant
@@ -25,6 +27,7 @@ class RawOutput:
     seed: int
     npy: bool
     all_raw: bool
+    render: Render = cpu.render
 
     @lazy
     def endings(self) -> dict[str, str]:
@@ -45,7 +48,8 @@ class RawOutput:
         file_type = self.endings.get(file_type_of_name(sample.key) or "", "png")
         for number in numbers:
             recipe = self.recipe if number else self._for_originals
-            made = recipe(sample, seed=self.seed, variant=number, partners=partners)
+            sources = Sources(sample, partners)
+            made = recipe._plan(sources, self.seed, 0, number)._apply(sources, self.render)
             labels = made.instances, made.semantic, made.labels, made.attributes
             labelled = Labelled(self._encoded(made, file_type), made.size, *labels)
             yield as_variant(labelled) if number else labelled
