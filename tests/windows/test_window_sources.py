@@ -1,5 +1,7 @@
 """Which windows a source gives, and who is in them."""
 
+import tracemalloc
+
 import cv2
 import numpy as np
 import pytest
@@ -179,6 +181,19 @@ def test_frames_labelled_in_other_formats(tmp_path, format):
     result, data = made(tmp_path)
     assert (result.windows, result.tracks) == (3, 1)
     assert_true_to_pixels(data, shift=format == "cvat")  # whose pictures are named from 0
+
+
+def test_a_label_row_takes_little_memory(tmp_path):
+    source = sequence(tmp_path / "crowd", range(1, 5))
+    vm.windows(source, tmp_path / "warm", **SHORT, workers=1)
+    rows = (f"{n},{t},{t % 80}.5,10,16,32,1,1,1\n" for n in range(1, 5) for t in range(1000))
+    (source / "gt/gt.txt").write_text("".join(rows))
+    tracemalloc.start()
+    try:
+        assert vm.windows(source, tmp_path / "warm", **SHORT, workers=1).instances == 4000
+        assert tracemalloc.get_traced_memory()[1] < 4000 * 500
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_rate_of_pictures(tmp_path):

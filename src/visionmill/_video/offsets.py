@@ -101,12 +101,17 @@ def step_of(numbers: Array, times: Array) -> float:
     return max(float(np.median(np.diff(times) / np.diff(numbers))), 1e-9)
 
 
-def is_seen(windows: Array, tracks: Sequence[Array], least: int) -> Array:
-    """For each window, whether one track is in at least so many of its past frames."""
+def is_seen(windows: Array, starts: Array, tracks: Array, least: int) -> Array:
+    """For each window, whether one track is in at least so many of its past frames.
+
+    Frame `i` has the `tracks` from `starts[i]` to `starts[i + 1]`.
+    """
     if not least:
         return np.ones(len(windows), bool)
-    present = [set(each.tolist()) for each in tracks]
-    counts = (Counter(t for row in rows for t in present[row]) for rows in windows[:, :-1].tolist())
+    counts = (
+        Counter(t for row in rows for t in {*tracks[starts[row] : starts[row + 1]].tolist()})
+        for rows in windows[:, :-1]
+    )
     return np.array([max(each.values(), default=0) >= least for each in counts], bool)
 
 

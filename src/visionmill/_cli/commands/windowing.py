@@ -1,5 +1,6 @@
 """The `windows` command."""
 
+import os
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -59,6 +60,8 @@ def windows(
     debug: Debug = False,
 ) -> int:
     """Cut clips into windows of past frames and a future one, with their people."""
+    # Arrow's own allocator would take 30 MB more, and not use what the frames have freed.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     process.prepare()
     with process.stop_on_signals() as stop, report.progress_bar() as on_progress:
         result = vm.windows(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,9 +47,10 @@ class Joined:
         boxes = self.people[:, :4] * np.tile(sizes, 2)
         boxes[:, 2:] -= boxes[:, :2]
         scores = np.nan_to_num(self.people[:, 4], nan=1.0)
-        rows = zip(numbers.tolist(), self.track_ids.tolist(), boxes, scores, strict=True)
-        row = "{},{},{:.2f},{:.2f},{:.2f},{:.2f},{:.4g},-1,-1,-1\n".format
-        return "".join(row(n, track, *box, score) for n, track, box, score in rows).encode()
+        text = io.BytesIO()
+        for number, track, box, score in zip(numbers, self.track_ids, boxes, scores, strict=True):
+            text.write(b"%d,%d,%.2f,%.2f,%.2f,%.2f,%.4g,-1,-1,-1\n" % (number, track, *box, score))
+        return text.getvalue()
 
 
 def join(
@@ -66,17 +69,19 @@ def join(
         problems.append(warning("changing-size", file, cause))
     if labels:
         problems += [*labels.problems, *_doubts(clip, labels, stored, is_whole)]
-        people, tracks = map(list, zip(*(_labelled(labels, each) for each in stored), strict=True))
+        counts, people, track_ids = _labelled(labels, stored, frames["size"], problems)
     else:
-        people = [np.array(frame.found).reshape(-1, 5) for frame in stored]
-        tracks = [np.full(len(each), -1) for each in people]
-    _link_the_rest(frames["number"], people, tracks, choosing.gate)
+        counts = np.array([len(frame.found) for frame in stored])
+        people = np.array([row for frame in stored for row in frame.found]).reshape(-1, 5)
+        track_ids = np.full(len(people), -1)
+    starts = np.concatenate([[0], np.cumsum(counts)])
+    _link_the_rest(frames["number"], starts, people, track_ids, choosing.gate)
     usable = np.flatnonzero([not labels or f.origin not in labels.unknown for f in stored])
     numbers, times = frames["number"][usable], frames["time"][usable]
     if not len(usable):
         raise InputError("none of its frames has usable labels", file=file, kind="no-labels")
     rows, incomplete = choosing.shape.windows(numbers, times, choosing.stride)
-    seen = is_seen(usable[rows], tracks, choosing.min_seen)
+    seen = is_seen(usable[rows], starts, track_ids, choosing.min_seen)
     if not len(rows):
         problems.append(why_none(choosing.shape, numbers, times, file))
     elif not seen.any():
@@ -90,8 +95,7 @@ def join(
     kind = labels.kind if labels else "detector" if notes[0].model else "none"
     return Joined(
         ClipRecord(clip.name, content, kind), split, shards, frames,
-        np.array([len(each) for each in people]), np.concatenate(people), np.concatenate(tracks),
-        usable[rows][seen], incomplete, int((~seen).sum()), problems,
+        counts, people, track_ids, usable[rows][seen], incomplete, int((~seen).sum()), problems,
     )  # fmt: skip
 
 
@@ -125,23 +129,29 @@ def _columns(notes: Sequence[Note], stored: list[StoredFrame], shift: int) -> di
     return columns | {"shard": np.fromiter(shards, np.int64), "mot": np.array(mot)}
 
 
-def _labelled(labels: Labels, frame: StoredFrame) -> tuple[Array, Array]:
+def _labelled(
+    labels: Labels, stored: list[StoredFrame], sizes: Array, problems: list[Problem]
+) -> tuple[Array, Array, Array]:
     """Boxes are clipped to the frame, and those wholly outside it are left out."""
-    rows = labels.people.get(frame.origin, [])
-    people = np.array([(*row[:4], row[5]) for row in rows]).reshape(-1, 5)
-    people[:, :4] = (people[:, :4] / (frame.size * 2)).clip(0, 1)
-    has_area = (people[:, 2:4] > people[:, :2]).all(axis=1)
-    return people[has_area], np.array([row[4] for row in rows], np.int64)[has_area]
+    counts, rows = labels.of([frame.origin for frame in stored])
+    owners = np.repeat(np.arange(len(stored)), counts)
+    boxes = (rows["box"] / np.tile(sizes, 2)[owners]).clip(0, 1)
+    if (outside := int((boxes[:, :2] == 1).any(axis=1).sum())) > len(rows) // 10:
+        cause = f"{outside:,} of {len(rows):,} boxes lie wholly outside their frames, and were left"
+        problems.append(
+            warning("box-outside", labels.file, f"{cause} out; is it for larger frames?")
+        )
+    has_area = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    people = np.column_stack([boxes, rows["score"]])[has_area]
+    return np.bincount(owners[has_area], minlength=len(stored)), people, rows["track"][has_area]
 
 
-def _link_the_rest(numbers: Array, people: list[Array], tracks: list[Array], gate: float) -> None:
+def _link_the_rest(numbers: Array, starts: Array, people: Array, ids: Array, gate: float) -> None:
     """Boxes without a track get one, numbered after those that the labels give."""
-    if any((each < 0).any() for each in tracks):
-        highest = max(int(each.max(initial=0)) for each in tracks)
-        loose = (boxes[each < 0, :4] for boxes, each in zip(people, tracks, strict=True))
+    if (is_loose := ids < 0).any():
+        loose = (people[a:b, :4][is_loose[a:b]] for a, b in itertools.pairwise(starts))
         linked = tracking.link(zip(numbers.tolist(), loose, strict=True), gate)
-        for each, found in zip(tracks, linked, strict=True):
-            each[each < 0] = found + highest
+        ids[is_loose] = np.concatenate(linked) + ids.max(initial=0)
 
 
 def _doubts(clip: Clip, labels: Labels, stored: list[StoredFrame], is_whole: bool) -> list[Problem]:
@@ -164,9 +174,4 @@ def _doubts(clip: Clip, labels: Labels, stored: list[StoredFrame], is_whole: boo
         )
         cause += "they were not labelled, leave them out with --max-frames"
         problems.append(warning("missing-label", file, cause))
-    rows = [(row, f.size) for f in stored for row in labels.people.get(f.origin, ())]
-    outside = sum(row[0] >= width or row[1] >= height for row, (width, height) in rows)
-    if outside > len(rows) // 10:
-        cause = f"{outside:,} of {len(rows):,} boxes lie wholly outside their frames, and were left"
-        problems.append(warning("box-outside", file, f"{cause} out; is it for larger frames?"))
     return problems

@@ -5,21 +5,25 @@ from __future__ import annotations
 import math
 import posixpath
 import re
+import struct
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from visionmill._codecs.text import MAX_YAML_BYTES, decode_text
-from visionmill._formats.annotation import Shape, broken
+from visionmill._formats.annotation import broken
 from visionmill._formats.mot.rows import Table
 from visionmill._formats.source import MAX_DOCUMENT_BYTES, Source
 from visionmill._jobs.windows.settings import Choosing
-from visionmill._runtime.arrays import Size
+from visionmill._runtime.arrays import Array, Size
 from visionmill._runtime.errors import Problem, UsageError, suggest, warning
 from visionmill._video.clips import Clip
 
 _PEOPLE = ("person", "pedestrian", "people", "human", "persons", "pedestrians")
 _DETECTIONS = re.compile(r"(?i)(^|/)det(/[^/]*|\.txt)$")
-Person = tuple[float, float, float, float, int, float]  # corners, track or -1, score or NaN
+_PERSON = struct.Struct("=4dqd")  # packed, since a long clip has millions
+_PERSON_TYPE = np.dtype([("box", "f8", 4), ("track", "i8"), ("score", "f8")])
 
 
 @dataclass
@@ -34,9 +38,21 @@ class Labels:
     kind: str = "labels"
     size: Size | None = None
     shift: int | None = None
-    people: dict[int, list[Person]] = field(default_factory=dict)
+    people: dict[int, bytearray] = field(default_factory=dict)
     unknown: set[int] = field(default_factory=set)
     problems: list[Problem] = field(default_factory=list)
+
+    def add(self, frame: int, box: Sequence[float], track: int | None, score: float | None) -> None:
+        """The frame must be in `people` already."""
+        self.people[frame] += _PERSON.pack(
+            *box, -1 if track is None else track, math.nan if score is None else score
+        )
+
+    def of(self, frames: Sequence[int]) -> tuple[Array, Array]:
+        """How many people each has, and all of them: `box`, `track` or -1, `score` or NaN."""
+        packed = [self.people.get(frame, b"") for frame in frames]
+        counts = np.fromiter(map(len, packed), np.int64) // _PERSON.size
+        return counts, np.frombuffer(b"".join(packed), _PERSON_TYPE)
 
 
 def person_classes(names: Sequence[str], people: Sequence[str] | None, file: str) -> list[int]:
@@ -74,16 +90,6 @@ def _shift(clip: Clip, frames: Collection[int], labels: Labels) -> int:
     return shift - (0 in frames)
 
 
-def _people_among(shapes: Sequence[Shape], classes: set[str], least: float) -> list[Person]:
-    """Rows that MOT marks as ignored come as crowds."""
-    return [
-        (*s.box, -1 if s.track is None else s.track, math.nan if s.score is None else s.score)
-        for s in shapes
-        if s.box and s.label in classes and not s.attributes.get("iscrowd")
-        if s.score is None or s.score >= least
-    ]
-
-
 def mot_labels(source: Source, clip: Clip, key: str, choosing: Choosing) -> Labels:
     file, is_truth = source.storage.address(key), not _DETECTIONS.search(key)
     text = decode_text(source.read(key, MAX_DOCUMENT_BYTES), file)
@@ -92,19 +98,21 @@ def mot_labels(source: Source, clip: Clip, key: str, choosing: Choosing) -> Labe
     if not is_truth:
         cause = "there is no ground truth, so people are taken from these detections"
         labels.problems.append(warning("model-labelled", file, cause))
-    shift = _shift(clip, table.frames, labels)
-    labels.shift = shift + (0 in table.frames)
-    used = {str(s.label) for frame in table.frames.values() for s in frame.shapes}
-    names = list(table.names or sorted(used))
-    people = choosing.people
-    wanted = {names[at] for at in person_classes(names, people, file)} if names else set()
-    for number, frame in table.frames.items():
-        origin = number - shift
-        if fault := frame.fault:
+    shift = _shift(clip, table.faults, labels)
+    labels.shift = shift + (0 in table.faults)
+    names = list(table.names or sorted({str(shape.label) for _, shape in table.shapes()}))
+    wanted = {names[at] for at in person_classes(names, choosing.people, file)} if names else set()
+    least = -math.inf if is_truth else choosing.score
+    labels.people = {number - shift: bytearray() for number in table.faults}
+    for number, shape in table.shapes():
+        # Rows that MOT marks as ignored come as crowds.
+        is_person = shape.label in wanted and not shape.attributes.get("iscrowd")
+        if shape.box and is_person and (shape.score is None or shape.score >= least):
+            labels.add(number - shift, shape.box, shape.track, shape.score)
+    for number, fault in table.faults.items():
+        if fault:
             labels.problems.append(broken(fault.cause, file, fault.place, fault.kind).problem)
-            labels.unknown.add(origin)
-        least = -math.inf if is_truth else choosing.score
-        labels.people[origin] = _people_among(frame.shapes, wanted, least)
+            labels.unknown.add(number - shift)
     return labels
 
 

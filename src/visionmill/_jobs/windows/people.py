@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import posixpath
 import re
 from collections.abc import Sequence
@@ -117,14 +116,13 @@ class LabelFinder:
             return None
         wanted = person_classes(self._names(reader), self._choosing.people, labels.file)
         found, count = sample.instances, len(sample.instances)
-        tracks = [-1] * count if found.track_ids is None else found.track_ids.tolist()
-        scores = [math.nan] * count if found.scores is None else found.scores.tolist()
+        tracks = [None] * count if found.track_ids is None else found.track_ids.tolist()
+        scores = [None] * count if found.scores is None else found.scores.tolist()
         is_crowd = found._rows_where("iscrowd", (1,))
-        labels.people[number] = [
-            (left, top, right, bottom, tracks[row], scores[row])
-            for row, (left, top, right, bottom) in enumerate(found.boxes.tolist())
-            if found.classes[row] in wanted and not is_crowd[row]
-        ]
+        labels.people[number] = bytearray()
+        for row, box in enumerate(found.boxes.tolist()):
+            if found.classes[row] in wanted and not is_crowd[row]:
+                labels.add(number, box, tracks[row], scores[row])
         return sample.size
 
     def _names(self, reader: Reader) -> Sequence[str]:

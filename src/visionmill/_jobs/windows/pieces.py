@@ -59,7 +59,7 @@ class Piece:
         return digest(ascii((storage.location(), stamps)).encode()) if is_settled else ""
 
 
-class StoredFrame(msgspec.Struct, array_like=True):
+class StoredFrame(msgspec.Struct, array_like=True, gc=False):
     """`size` is the source's, and `shard` indexes its note's."""
 
     number: int
