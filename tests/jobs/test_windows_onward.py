@@ -98,6 +98,15 @@ def test_a_clip_too_short_to_cut_says_how_many_frames_it_needs(tmp_path):
     assert result.splits == {"train": 1, "val": 1}
 
 
+def test_a_clip_too_short_for_three_blocks_gets_two(tmp_path):
+    with pytest.raises(vm.UsageError, match=r"2 blocks .* at least 10"):
+        vm.split(made(tmp_path, 9), tmp_path / "split")
+    result = vm.split(made(tmp_path, 14), tmp_path / "split")
+    assert result.splits == {"train": 5, "val": 1}
+    assert not frames_of(tmp_path / "split", "train") & frames_of(tmp_path / "split", "val")
+    assert "3 blocks that share no frame need at least 15" in result.problems[0].message
+
+
 def test_copies_and_a_sequences_cameras_stay_together(tmp_path):
     looks = {"a/one": 0, "a/two": 1, "b/one": 2, "c/one": 2, "d/one": 3}
     for name, look in looks.items():
@@ -248,6 +257,19 @@ def test_damage_and_change_are_named(tmp_path):
     file.write_bytes(content)
     with pytest.raises(vm.InputError, match="cannot read the array 'rgb'"):
         list(vm.open(file))
+
+
+def test_a_flipped_bit_in_an_uncompressed_file_is_found_in_any_order(tmp_path):
+    np.savez(file := tmp_path / "w.npz", **random_arrays())
+    content = bytearray(file.read_bytes())
+    content[1_000] ^= 1
+    file.write_bytes(content)
+    data = vm.open(file)
+    for index in reversed(range(1, len(data))):
+        data[index]
+    for _ in range(2):
+        with pytest.raises(vm.InputError, match="'rgb': its checksum differs"):
+            data[0]
 
 
 def test_an_npz_of_version_1_opens():

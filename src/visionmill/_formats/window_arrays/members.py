@@ -18,6 +18,8 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _MOST_HEADER_BYTES = 10_240
 _MOST_MARKS = 512  # each holds about 50 KB
 _READ, _FED = 1 << 20, 1 << 14  # an inflater's copy keeps what it was last fed, so that is little
+_DIFFERS = "its checksum differs, so any window may be wrong"
+_CRC32 = 0xEDB88320  # its polynomial; the highest bit stands for 1
 
 
 class _Mark(NamedTuple):
@@ -48,6 +50,7 @@ class Member:
         self._start = entry.header_offset + _LOCAL_HEADER.size + sum(lengths)
         self._marks: dict[int, _Mark] = {}
         self._latest: _Mark | None = None
+        self._crcs: dict[int, int] = {}  # of the stored rows that have been read
         self._first = self._read_header()
         self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         if not self.shape or self._first + self.shape[0] * self.row_bytes != entry.file_size:
@@ -58,12 +61,26 @@ class Member:
         start = self._first + index * self.row_bytes
         if self._entry.compress_type == zipfile.ZIP_STORED:
             content = self._stored(start, self.row_bytes)
+            self._check(index, content)
         else:
             content, self._latest = self._inflate(self._mark_at(index), self.row_bytes)
         return np.frombuffer(content, self.dtype).reshape(self.shape[1:])
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_marks": {}, "_latest": None}
+        return self.__dict__ | {"_marks": {}, "_latest": None, "_crcs": {}}
+
+    def _check(self, index: int, content: bytes) -> None:
+        """The checksum is of the whole array, so it can tell only once every row has been read."""
+        if index in self._crcs:
+            return
+        self._crcs[index] = zlib.crc32(content)
+        if len(self._crcs) == self.shape[0]:
+            whole, shift = zlib.crc32(self._stored(0, self._first)), _power(8 * self.row_bytes)
+            for row in range(self.shape[0]):
+                whole = _product(whole, shift) ^ self._crcs[row]
+            if whole != self._entry.CRC:
+                del self._crcs[index]  # so that it fails again
+                raise ValueError(_DIFFERS)
 
     def _read_header(self) -> int:
         length = min(_MOST_HEADER_BYTES, self._entry.file_size)
@@ -118,8 +135,25 @@ class Member:
         content = b"".join(pieces)
         mark = _Mark(inflater, packed_at, mark.at + length, zlib.crc32(content, mark.crc32))
         if mark.at == self._entry.file_size and mark.crc32 != self._entry.CRC:
-            raise ValueError("its checksum differs, so any window may be wrong")
+            raise ValueError(_DIFFERS)
         return content, mark
+
+
+def _product(a: int, b: int) -> int:
+    """Of two polynomials, modulo CRC-32's. Python's zlib cannot join two checksums."""
+    product = 0
+    for bit in range(31, -1, -1):
+        product ^= b * (a >> bit & 1)
+        b = b >> 1 ^ _CRC32 * (b & 1)
+    return product
+
+
+def _power(exponent: int) -> int:
+    """Of x: times this, a checksum moves on by so many bits."""
+    power = 1 << 31
+    for bit in f"{exponent:b}":
+        power = _product(_product(power, power), 1 << 31 - int(bit))
+    return power
 
 
 def _beginning() -> _Mark:

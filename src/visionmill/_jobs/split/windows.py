@@ -151,6 +151,8 @@ def _placed(
             own = min(before)
         elif not before and is_one_clip and len(groups) < len(shares):
             own = _cut(group[0], shares, rules.gap)
+            if not own and len(groups) == 1 and len(shares) == len(SPLITS):
+                own = _cut(group[0], _without_test(shares), rules.gap)
         if own:
             chosen |= {clip.name: own for clip in group}
         elif not before:
@@ -166,6 +168,10 @@ def _placed(
     for group, split in zip(free, deal(lots, placed, shares, rules.seed), strict=True):
         chosen |= {clip.name: ((_WHOLE, split),) for clip in group}
     return chosen
+
+
+def _without_test(shares: dict[Split, float]) -> dict[Split, float]:
+    return {"train": shares["train"], "val": 1 - shares["train"]}
 
 
 def _cut(clip: _Clip, shares: dict[Split, float], gap: int) -> _Blocks | None:
@@ -199,6 +205,8 @@ def _why_empty(
         return f"{start}the clips are in {len(groups)} groups, which are not cut; group fewer"
     clip = group[0]
     span, length = (clip.last - clip.first).max() + 1, clip.last.max() - clip.first.min() + 1
+    if len(groups) == 1 and length < 2 * span + gap:
+        splits = 2
     return (
         f"{start}'{clip.name}' has windows over {length} frames, and {splits} blocks that share "
         f"no frame need at least {splits * span + (splits - 1) * gap}; add clips, or make the "
