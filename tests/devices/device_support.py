@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import visionmill as vm
+from visionmill import ops
 from visionmill._loading.batch import on_host
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -109,3 +110,30 @@ def _assert_same_view(own, other, tolerance):
             values, due = on_host(getattr(own, name)), on_host(getattr(other, name))
             assert (values.shape, values.dtype) == (due.shape, due.dtype)
             assert (values != due).mean() <= TIES
+
+
+def cases():
+    """Samples, ops and loader options that reach every instruction and every way to store."""
+    two, turn = SIZES[:2], ops.Affine(degrees=30, scale=(0.6, 1.2), fill=(9,))
+    rgb, floats, many = photos(sizes=two), photos("float32", sizes=two), photos("uint16", 5, two)
+    square, noisy = ops.Resize(size=48), {"noise": "log", "brightness": (0.3, 1)}
+    mosaic = vm.Recipe([ops.Unprocess(pattern="GRBG")])
+    return {
+        "curves": (rgb, [ops.Gamma(), ops.Invert(), ops.ChannelShuffle()], {"dtype": "float16"}),
+        "matrices": (floats, [ops.Saturation(), ops.RGBShift(), ops.Grayscale(p=0.5)], {}),
+        "added hsv": (floats, [ops.HSV(hue=170, mode="add")], {"layout": "NCHW"}),
+        "two fills": (rgb, [ops.Letterbox(size=70, fill=(1, 99, 200)), turn, ops.Normalize()], {}),
+        "perspective": (rgb, [ops.Perspective(), ops.CoarseDropout(fill=(7,))], {"stride": 32}),
+        "five bands": (many, [turn, ops.Brightness(), ops.GaussianNoise(grey=False)], {}),
+        "five means": (many, [ops.Normalize(mean=(0, 1, 2, 3, 4), std=2)], {"layout": "NCHW"}),
+        "one band": (photos("uint8", 1, two, np.int16), [turn, ops.GaussianNoise()], {}),
+        "mix_up": (rgb, [square, ops.MixUp(), ops.HorizontalFlip()], {"dtype": "float32"}),
+        "cut_mix": (rgb, [square, ops.CutMix(), ops.HorizontalFlip()], {}),
+        "flat mosaic": (rgb, [turn, ops.Unprocess(pattern="GBRG", **noisy)], {}),
+        "packed mosaic": (rgb, [square, ops.Unprocess(pattern="BGGR", packed=True, **noisy)], {}),
+        "raw source": (
+            [mosaic(sample, seed=0) for sample in rgb],
+            [turn, ops.Unprocess(clip=False, **noisy)],
+            {},
+        ),
+    }

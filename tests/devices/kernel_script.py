@@ -1,0 +1,56 @@
+"""Run with TRITON_INTERPRET=1, which Triton reads once: the kernel against both other ways."""
+
+import sys
+
+import torch
+from device_support import NAMED, SIZES, assert_alike, batches, cases, pairs, photos
+
+import visionmill as vm
+from visionmill._devices import kernel, portable
+
+
+def named(dtype):
+    for name in NAMED:
+        yield name, photos(dtype, sizes=SIZES[:2]), vm.Recipe.named(name, size=40), {}
+    for name, kind in (("flow", "flow"), ("stereo", "disparity")):
+        yield name, pairs(kind, dtype)[:1], vm.Recipe.named(name, size=40), {}
+
+
+def without_maps(sample):
+    return vm.Sample(sample.key, {"image": vm.View(sample.image, sample.instances)})
+
+
+def check(name, data, recipe, options):
+    options |= {"batch_size": len(data)}
+    launches.clear()
+    kernel.run = counted
+    interpreted = batches(data, recipe, "cpu", **options)
+    assert launches, name
+    kernel.run = lambda *arguments: portable.run(*arguments[:4])
+    assert_alike(interpreted, batches(data, recipe, "cpu", **options), mean=0.05, most=2)
+    assert_alike(interpreted, batches(data, recipe, None, **options))
+    print(name, flush=True)
+
+
+def counted(table, *rest):
+    if len(table.words):  # not the trial that a device starts with
+        launches.append(table)
+        run(table, *rest)
+
+
+run, launches = kernel.run, []
+torch.set_num_threads(1)
+if sys.argv[1] == "all":
+    for dtype in ("uint8", "uint16", "float32"):
+        for case in named(dtype):
+            check(*case)
+    for name, (data, steps, options) in cases().items():
+        check(name, data, vm.Recipe(steps), options)
+else:  # the interpreter takes a tenth of a second for each source of a program
+    for name, data, recipe, options in named("uint8"):
+        if name in NAMED:
+            data = data if name == "detect" else [without_maps(data[0])]
+        check(name, data, recipe, options)
+    for name in ("curves", "five means", "mix_up", "flat mosaic"):
+        data, steps, options = cases()[name]
+        check(name, [without_maps(data[1])], vm.Recipe(steps), options)

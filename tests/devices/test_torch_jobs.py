@@ -1,0 +1,115 @@
+"""`augment` and `bench` with the torch backend."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from device_support import DEVICES
+from PIL import Image
+from support import contents, dataset, identities, picture, run, write
+
+import visionmill as vm
+from visionmill._devices import jpeg
+from visionmill._devices.device import Device
+
+each_device = pytest.mark.parametrize("device", DEVICES)
+
+
+@pytest.fixture
+def source(tmp_path):
+    files = {"images/train/q.png": picture(kind="PNG"), "labels/train/q.txt": "1 .5 .5 .4 .4\n"}
+    return write(dataset(tmp_path / "in"), files)
+
+
+def assert_same_dataset(made, due):
+    own, other = contents(made), contents(due)
+    assert own.keys() == other.keys()
+    for name in own:
+        if name.endswith((".jpg", ".png")):
+            first, second = (np.asarray(Image.open(root / name)) for root in (made, due))
+            # Two roundings through JPEG, of which the CPU's is in 4:2:0 planes.
+            assert abs(first.astype(float) - second).mean() < np.iinfo(first.dtype).max / 50
+        elif not name.endswith(".yaml"):
+            assert own[name] == other[name]
+
+
+@each_device
+@pytest.mark.parametrize("recipe", ["default", "yolo", "night"])
+def test_augment_writes_the_same_dataset(recipe, source, tmp_path, device):
+    options = {"n": 2, "recipe": recipe, "size": 128, "workers": 2}
+    vm.augment(source, tmp_path / "cpu", **options | {"workers": 0})
+    result = vm.augment(source, tmp_path / "torch", backend="torch", device=device, **options)
+    assert (result.processed, result.problems) == (5, [])
+    assert_same_dataset(tmp_path / "torch", tmp_path / "cpu")
+
+
+@each_device
+def test_reruns_know_the_backend(source, tmp_path, device):
+    out, options = tmp_path / "out", {"n": 18, "workers": 0}
+    vm.augment(source, out, backend="torch", device=device, **options)
+    before, digests = identities(out), contents(out)
+    assert vm.augment(source, out, backend="torch", device=device, **options).unchanged == 5
+    assert identities(out) == before
+    max(out.glob("images/train/p1*.jpg")).unlink()
+    assert vm.augment(source, out, backend="torch", device=device, **options).processed == 1
+    assert contents(out) == digests  # made alone, it is what it was in its batch
+    assert vm.augment(source, out, backend="cpu", **options).processed >= 4
+
+
+def test_torchvision_encodes_as_on_cuda(source, tmp_path, monkeypatch):
+    start, encode, counts = Device.__init__, jpeg.encode, []
+
+    def coding(self, name):
+        start(self, name)
+        self.codes_jpeg = jpeg.works_on(self.where)
+
+    def scarce(pictures, quality):
+        if len(pictures) > 2:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+        counts.append(len(pictures))
+        return encode(pictures, quality)
+
+    monkeypatch.setattr(Device, "__init__", coding)
+    monkeypatch.setattr(jpeg, "encode", scarce)
+    vm.augment(source, tmp_path / "cpu", n=3, size=128, workers=0)
+    vm.augment(source, tmp_path / "torch", n=3, size=128, workers=0, backend="torch", device="cpu")
+    assert counts == [1, 2] * 3
+    assert_same_dataset(tmp_path / "torch", tmp_path / "cpu")
+
+
+def test_an_op_on_the_cpu_is_one_problem(source, tmp_path):
+    recipe = vm.Recipe([vm.ops.GaussianBlur()])
+    result = vm.augment(source, tmp_path / "out", recipe=recipe, backend="torch", device="cpu")
+    (problem,) = result.problems
+    assert (problem.kind, problem.severity) == ("backend", "warning")
+    assert "gaussian_blur" in problem.message
+
+
+def test_ray_is_refused(source, tmp_path):
+    with pytest.raises(vm.UsageError, match="this machine only"):
+        vm.augment(source, tmp_path / "out", backend="torch", executor="ray")
+
+
+@each_device
+def test_bench(source, device):
+    result = vm.bench(source, size=32, seconds=0, backend="torch", device=device)
+    assert result.backend == "torch" and result.device.startswith(device)
+    assert result.cached.samples > 0
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_cuda_where_there_is_none(source, tmp_path):
+    done = run("augment", source, tmp_path / "out", "--device", "cuda")
+    assert done.returncode == 2 and "finds no CUDA device" in done.stderr
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_without_a_gpu():
+    script = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
+    small = "--device cpu --size 64 --batch 4 --pictures 8 --rounds 1 --seconds 0.1"
+    done = subprocess.run([sys.executable, script, *small.split()], capture_output=True, text=True)
+    assert done.returncode == 0 and "torchvision v2" in done.stdout, done.stderr

@@ -1,0 +1,248 @@
+"""What a loader promises, with the torch backend."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from device_support import DEVICES, assert_alike, batches, pairs, photos, picture
+from PIL import Image
+from support import ROW, encoded, write
+
+import visionmill as vm
+from visionmill._devices import choosing, jpeg
+from visionmill._devices.device import Device
+from visionmill._loading.batch import on_host
+from visionmill._loading.tensors import _each_leaf
+
+each_device = pytest.mark.parametrize("device", DEVICES)
+SMALL = vm.Recipe.named("detect", size=48)
+EXACT = {"mean": 0, "most": 0}
+# nvJPEG repeats chroma where libjpeg interpolates it.
+DECODED = {"cpu": {}, "cuda": {"mean": 3, "most": 40}}
+
+
+def leaves(tree):
+    found = []
+    _each_leaf(tree, found.append)
+    return found
+
+
+def folder(root, files):
+    named = {f"images/{name}.jpg": content for name, content in files.items()}
+    labels = {f"labels/{name}.txt": ROW for name in files}
+    return vm.open(write(root, named | labels | {"data.yaml": "train: images\nnames: [a, b]\n"}))
+
+
+def photo(number, size=(131, 97), mode="RGB", orientation=1, **options):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    image = Image.fromarray(picture(number, size)).convert(mode)
+    return encoded(image, "JPEG", exif=exif, subsampling=0, **options)
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The files that went to torchvision, which the CPU device is made to use as CUDA does."""
+    start, decode, files = Device.__init__, jpeg.decode, []
+
+    def coding(self, name):
+        start(self, name)
+        self.codes_jpeg = jpeg.works_on(self.where)
+
+    def noting(pictures, device):
+        files.extend(each.file.rpartition("/")[2][:-4] for each in pictures)
+        return decode(pictures, device)
+
+    monkeypatch.setattr(Device, "__init__", coding)
+    monkeypatch.setattr(jpeg, "decode", noting)
+    return files
+
+
+@each_device
+@pytest.mark.parametrize("form", ["padded", "torchvision", "huggingface", "yolo", "yolo-obb"])
+def test_forms(form, device):
+    data = photos("uint16" if form == "torchvision" else "uint8")
+    with vm.Loader(data, None, 5, backend="torch", device=device) as loader:
+        (made,) = loader.torch(form, masks=True)
+    due = batches(data, None)[0].to(form, masks=True)
+    for tensor, array in zip(leaves(made), leaves(due), strict=True):
+        assert (tensor.device.type, on_host(tensor).dtype) == (device, array.dtype)
+        np.testing.assert_allclose(on_host(tensor), array, rtol=1e-6)
+
+
+@each_device
+@pytest.mark.parametrize("data", [photos(), pairs("flow")], ids=["photos", "pairs"])
+def test_drawing(data, device):
+    made, due = (batches(data, None, each, layout="NCHW")[0] for each in (device, None))
+    assert np.array_equal(made.draw(), due.draw())
+
+
+@each_device
+def test_temporal_windows(device):
+    def window(number):
+        person = vm.Instances(boxes=[[20 + number, 10, 50, 40]], classes=[0])
+        views = {n: vm.View(picture(len(n), (96, 64)), person) for n in ("past0", "past1", "future")}
+        return vm.Sample(f"w{number}", views, attributes={"window": {"sigma": 4.0}})
+
+    data = [window(number) for number in range(3)]
+    made, due = (batches(data, SMALL, each, layout="NCHW") for each in (device, None))
+    assert_alike(made, due)
+    assert made[0].rgb.shape == (5, 2, 3, 48, 48) and made[0].rgb.device.type == device
+    for name in ("mask", "target"):
+        np.testing.assert_allclose(on_host(getattr(made[0], name)), getattr(due[0], name), 1e-6)
+
+
+@each_device
+def test_workers_caches_and_resuming_change_nothing(tmp_path, device):
+    data = folder(tmp_path / "in", {f"p{n}": photo(n, (260, 200)) for n in range(6)})
+    options = {"batch_size": 2, "cache": "memory"}
+    whole = batches(data, SMALL, device, 2, **options)
+    on_disk = {"cache": "disk", "cache_dir": tmp_path / "cache", "workers": 3}
+    assert_alike(batches(data, SMALL, device, 2, **options | on_disk), whole, **EXACT)
+    first = vm.Loader(data, SMALL, 2)  # a state is the same for every backend
+    next(iter(first))
+    with vm.Loader(data, SMALL, backend="torch", device=device, **options) as second:
+        second.load_state_dict(first.state_dict())
+        assert_alike(list(second), whole[1:3], **EXACT)
+
+
+@each_device
+@pytest.mark.parametrize("size", [20, 150])
+def test_jpeg_as_people_save_it(size, tmp_path, decoded, device):
+    plain = {f"turned{n}": photo(n, orientation=n) for n in range(1, 9)}
+    plain["narrow"] = photo(9, (301, 33))
+    others = {"grey": photo(1, mode="L"), "cmyk": photo(2, mode="CMYK")}
+    others |= {"progressive": photo(3, progressive=True), "png": encoded(picture(4, (50, 40)))}
+    others |= {"adobe": photo(5, keep_rgb=True)}
+    data = folder(tmp_path, plain | others)
+    recipe = vm.Recipe([vm.ops.Resize(size=size), vm.ops.Rotate()])
+    assert_alike(batches(data, recipe, device), batches(data, recipe), **DECODED[device])
+    assert sorted(decoded) == sorted(plain)
+
+
+@each_device
+def test_files_that_the_device_refuses(tmp_path, decoded, monkeypatch, device):
+    whole, decode = photo(0), jpeg._decode
+    broken = whole.replace(b"\xff\xc4\x00\x1f\x00", b"\xff\xc4\x00\x1f\x07")  # no such table
+    files = {"a": photo(1), "b": whole, "broken": broken, "cut": whole[:-900], "e": photo(2)}
+
+    def choosy(contents, where):
+        if whole in contents:
+            raise RuntimeError("Failed to decode batch: 4")
+        return decode(contents, where)
+
+    monkeypatch.setattr(jpeg, "_decode", choosy)
+    data = folder(tmp_path, files)
+    made = batches(data, SMALL, device, skip_bad=True)
+    assert sorted(made[0].keys) == ["", "", "images/a.jpg", "images/b.jpg", "images/e.jpg"]
+    assert_alike(made, batches(data, SMALL, skip_bad=True), **DECODED[device])
+    with pytest.raises(vm.InputError, match=r"broken\.jpg"):
+        batches(data, SMALL, device, subset=[0, 2])
+
+
+@each_device
+def test_a_batch_of_broken_samples_is_blank(tmp_path, device):
+    data = folder(tmp_path, {"a": photo(0)[:-900], "b": photo(1)})
+    blank = batches(data, SMALL, device, batch_size=1, shuffle=False, skip_bad=True)[0]
+    assert not blank.valid.any() and blank.images.shape == (1, 48, 48, 3)
+    assert not blank.images.any()
+
+
+def memory_for(most, monkeypatch):
+    """The array of a part's sources can be had only up to this length."""
+    empty, refused = torch.empty, []
+
+    def scarce(shape, **options):
+        if isinstance(shape, int) and shape > most:
+            refused.append(shape)
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+        return empty(shape, **options)
+
+    monkeypatch.setattr(torch, "empty", scarce)
+    return refused
+
+
+@each_device
+def test_running_out_of_memory_halves_the_batch_and_changes_nothing(monkeypatch, device):
+    data, recipe = photos(sizes=[(64, 64)] * 8), vm.Recipe.named("default")
+    due = batches(data, recipe, device, 2, batch_size=8)
+    refused = memory_for(64 * 64 * 3 * 3, monkeypatch)
+    loader = vm.Loader(data, recipe, 8, workers=0, backend="torch", device=device)
+    with pytest.warns(vm.VisionmillWarning, match="ran out of memory") as caught:
+        assert_alike([*loader, *loader], due, **EXACT)
+    assert (len(refused), len(caught)) == (2, 1)  # 8 and 4, and never again
+    memory_for(100, monkeypatch)
+    with pytest.raises(vm.UsageError, match="has no memory for a batch of 8"):
+        list(loader)
+
+
+@each_device
+def test_a_replay_pool_keeps_its_pictures_on_the_device(device):
+    recipe = vm.Recipe.named("night", size=32)
+    with (
+        vm.ReplayPool(photos(), recipe, 4, backend="torch", device=device) as pool,
+        vm.ReplayPool(photos(), recipe, 4) as plain,
+    ):
+        drawn, due = pool.draw(3), plain.draw(3)
+        assert drawn.torch()["images"].device.type == device
+        np.testing.assert_allclose(drawn.images, due.images, atol=0.005)
+        assert np.array_equal(drawn.labels, due.labels)
+
+
+@pytest.mark.gpu
+def test_a_batch_is_not_overwritten_while_a_slow_model_reads_it(tmp_path):
+    data = folder(tmp_path, {f"p{n}": photo(n, (640, 480)) for n in range(16)})
+    due = [batch.images.sum().item() for batch in batches(data, "detect", "cuda", 8, batch_size=4)]
+    sums = []
+    with vm.Loader(data, "detect", 4, workers=4, backend="torch", device="cuda") as loader:
+        for batch in (batch for _ in range(8) for batch in loader):
+            torch.cuda._sleep(20_000_000)
+            sums.append(batch.images.sum())
+    assert torch.stack(sums).tolist() == due
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"backend": "troch"}, "did you mean 'torch'"),
+        ({"device": "cuda"}, "needs the backend 'torch'"),
+        ({"backend": "torch", "device": "gpu"}, "choose cpu, cuda"),
+        ({"backend": "torch", "device": "cuda:99"}, "no CUDA device|there is no cuda:99"),
+    ],
+)
+def test_a_wrong_choice(options, message):
+    with pytest.raises(vm.UsageError, match=message):
+        vm.Loader(photos(), **options)
+
+
+def test_what_takes_only_numpy_is_refused():
+    loader = vm.Loader(photos(), backend="torch", device="cpu", max_objects=4)
+    for method in (loader.jax, loader.dataset):
+        with pytest.raises(vm.UsageError, match="backend='cpu'"):
+            method()
+
+
+def test_auto_takes_a_gpu_only_once_cuda_has_been_run(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
+    for has_run, has_gpu, backend, why in [
+        (False, True, "cpu", "has not been run"),
+        (True, False, "cpu", "no CUDA device"),
+        (True, True, "torch", "a GPU"),
+    ]:
+        monkeypatch.setattr(choosing, "CUDA_HAS_BEEN_RUN", has_run)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda found=has_gpu: found)
+        result = vm.doctor()
+        assert result.backend == backend and why in result.backend_reason
+        assert backend == "torch" or choosing.choose("auto") is None
+
+
+def test_the_cpu_backend_never_loads_torch():
+    code = """
+import sys, numpy, visionmill as vm
+list(vm.Loader([vm.Sample.from_arrays(numpy.zeros((9, 9, 3), "uint8"))], "default"))
+vm.augment, vm.bench
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
