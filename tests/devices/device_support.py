@@ -75,12 +75,12 @@ def batches(data, recipe, device=None, epochs=1, **options):
         return [batch for _ in range(epochs) for batch in loader]
 
 
-def assert_close_pixels(made, due, mean=MEAN, most=MOST):
+def assert_close_pixels(made, due, share, mean=MEAN, most=MOST):
     made, due = on_host(made), on_host(due)
     assert (made.shape, made.dtype) == (due.shape, due.dtype)
     errors = abs(made.astype(np.float32) - due) * (255 / WHITE[due.dtype.name])
     assert errors.mean() <= mean
-    assert (errors > most).mean() <= TIES / 10
+    assert (errors > most).mean() <= share * bool(most)
 
 
 def assert_alike(made, due, **tolerance):
@@ -98,7 +98,8 @@ def assert_alike(made, due, **tolerance):
 
 
 def _assert_same_view(own, other, tolerance):
-    assert_close_pixels(own.images, other.images, **tolerance)
+    # Next to white, unprocessing makes much of one level's rounding in a warp.
+    assert_close_pixels(own.images, other.images, TIES if other.sensors else TIES / 10, **tolerance)
     assert own.sensors == other.sensors
     for name in SMALL:
         values = getattr(own, name)

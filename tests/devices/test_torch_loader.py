@@ -83,7 +83,9 @@ def test_drawing(data, device):
 def test_temporal_windows(device):
     def window(number):
         person = vm.Instances(boxes=[[20 + number, 10, 50, 40]], classes=[0])
-        views = {n: vm.View(picture(len(n), (96, 64)), person) for n in ("past0", "past1", "future")}
+        views = {
+            n: vm.View(picture(len(n), (96, 64)), person) for n in ("past0", "past1", "future")
+        }
         return vm.Sample(f"w{number}", views, attributes={"window": {"sigma": 4.0}})
 
     data = [window(number) for number in range(3)]
@@ -176,6 +178,24 @@ def test_running_out_of_memory_halves_the_batch_and_changes_nothing(monkeypatch,
     memory_for(100, monkeypatch)
     with pytest.raises(vm.UsageError, match="has no memory for a batch of 8"):
         list(loader)
+
+
+@each_device
+def test_a_decoder_without_memory_gets_half_the_files(tmp_path, decoded, monkeypatch, device):
+    data, decode = folder(tmp_path, {f"p{n}": photo(n) for n in range(4)}), jpeg._decode
+    due, counts = batches(data, SMALL, device, batch_size=4), []
+
+    def scarce(contents, where):
+        counts.append(len(contents))
+        if len(contents) > 2:
+            raise RuntimeError("Error while decoding JPEG images: CUDA out of memory.")
+        return decode(contents, where)
+
+    loader = vm.Loader(data, SMALL, 4, workers=0, backend="torch", device=device)
+    monkeypatch.setattr(jpeg, "_decode", scarce)
+    with pytest.warns(vm.VisionmillWarning, match="ran out of memory"):
+        assert_alike(list(loader), due, **EXACT)
+    assert counts == [4, 2, 2]
 
 
 @each_device

@@ -71,6 +71,13 @@ def test_whole_pixel_moves_are_exact(dtype, device):
             assert np.array_equal(on_host(getattr(made, name)), getattr(due, name))
 
 
+def test_unprocessing_itself_agrees_in_the_highlights(device):
+    bright = np.random.default_rng(0).integers(248, 256, (40, 40, 3), np.uint8)
+    data, recipe = [vm.Sample.from_arrays(bright)], vm.Recipe([ops.Unprocess(noise="log")])
+    for made, due in zip(*(batches(data, recipe, each, 3) for each in (device, None)), strict=True):
+        np.testing.assert_allclose(on_host(made.images), due.images, atol=1e-4)
+
+
 def test_a_map_differs_only_at_ties(device):
     """Each pixel holds its own place, so a value says where it was taken from."""
     places = np.arange(250 * 333, dtype=np.int32).reshape(250, 333) + 256

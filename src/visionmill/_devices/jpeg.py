@@ -50,9 +50,9 @@ def decode(pictures: Sequence[EncodedPicture], device: torch.device) -> list[Ten
     """`3 x H x W` as stored, or None for each file that is refused."""
     try:
         decoded = _decode([picture.content for picture in pictures], device)
-    except torch.cuda.OutOfMemoryError:
-        raise
-    except RuntimeError:  # one file fails them all
+    except RuntimeError as error:  # one file fails them all
+        if "out of memory" in str(error):  # torchvision wraps torch's own error in a plain one
+            raise torch.cuda.OutOfMemoryError(str(error)) from error
         return [None] if len(pictures) == 1 else [decode([p], device)[0] for p in pictures]
     return [
         planes if planes.shape == (3, *picture.stored_size[::-1]) else None
