@@ -75,22 +75,23 @@ class PairProduction(Settings):
                 _ = view.image  # decoding finds a cut-off picture before anything is written
         sample, filler = _without_second_truth(first), [_FILLER] * bool(pairs[0].filler)
         recipe = self._recipe_for(sample)
-        if any(numbers):
-            recipe._check_fit(sample)
+        others = [replace(sample, views=views) for views in renderings[1:]]
+        for each in (sample, *others) if any(numbers) else ():
+            recipe._check_fit(each)
         for number in numbers:
             if number == 0:
                 labels = [contents[file.key] for file in pairs[0].labels]
                 pictures = [contents[f.key] for pair in pairs for f in pair.pictures.values()]
             else:
                 plan = recipe.plan(sample, seed=self.seed, variant=number)
-                made = plan._apply(Sources(sample, None))
+                made = plan._apply(Sources(sample, None), self.render)
                 links = dict(made.links)
                 if visible := _with_second_truth(first):
                     pixels = {name: view.pixels for name, view in made.views.items()}
                     again = plan._apply(Sources(visible, None), lambda *of, p=pixels: p[of[2]])
                     links |= {name + VISIBLE_ONLY: link for name, link in again.links.items()}
                 labels = _labels(pairs[0], made, links, contents)
-                moved = [made, *(plan.apply(replace(sample, views=v)) for v in renderings[1:])]
+                moved = [made, *(plan._apply(Sources(each, None), self.render) for each in others)]
                 pictures = [
                     self._picture(each.views[name].image, views[name], file.key)
                     for pair, views, each in zip(pairs, renderings, moved, strict=True)
