@@ -24,6 +24,19 @@ def source(tmp_path):
     return write(dataset(tmp_path / "in"), files)
 
 
+@pytest.fixture
+def rendered(monkeypatch):
+    """The pictures that a device made."""
+    stack, made = Device.stack, []
+
+    def noting(self, pieces, *rest, **options):
+        made.extend(piece for piece in pieces if piece.size != (1, 1))  # Triton's trial
+        return stack(self, pieces, *rest, **options)
+
+    monkeypatch.setattr(Device, "stack", noting)
+    return made
+
+
 def assert_same_dataset(made, due):
     own, other = contents(made), contents(due)
     assert own.keys() == other.keys()
@@ -38,11 +51,25 @@ def assert_same_dataset(made, due):
 
 @each_device
 @pytest.mark.parametrize("recipe", ["default", "yolo", "night"])
-def test_augment_writes_the_same_dataset(recipe, source, tmp_path, device):
+def test_augment_writes_the_same_dataset(recipe, source, tmp_path, rendered, device):
     options = {"n": 2, "recipe": recipe, "size": 128, "workers": 2}
     vm.augment(source, tmp_path / "cpu", **options | {"workers": 0})
     result = vm.augment(source, tmp_path / "torch", backend="torch", device=device, **options)
     assert (result.processed, result.problems) == (5, [])
+    assert len(rendered) == 4 * 2 + 5 * (recipe == "night")  # its originals become RAW too
+    assert_same_dataset(tmp_path / "torch", tmp_path / "cpu")
+
+
+@each_device
+def test_augment_writes_the_same_pairs(tmp_path, rendered, device):
+    flow = np.random.default_rng(0).random((48, 64, 2), np.float32)
+    header = b"PIEH" + np.array([64, 48], "<i4").tobytes()
+    files = {f"training/clean/a/frame_000{n}.png": picture(seed=n, kind="PNG") for n in (1, 2)}
+    files["training/flow/a/frame_0001.flo"] = header + flow.tobytes()
+    source, options = write(tmp_path / "in", files), {"n": 2, "size": 32, "workers": 0}
+    vm.augment(source, tmp_path / "cpu", **options)
+    vm.augment(source, tmp_path / "torch", backend="torch", device=device, **options)
+    assert len(rendered) == 4
     assert_same_dataset(tmp_path / "torch", tmp_path / "cpu")
 
 

@@ -60,7 +60,8 @@ class Settings:
 
     @lazy
     def _raw(self) -> RawOutput:
-        return RawOutput(self.recipe, self.seed, self.npy, self.options.raw_reading is not None)
+        all_raw = self.options.raw_reading is not None
+        return RawOutput(self.recipe, self.seed, self.npy, all_raw, self.render)
 
     def digest(self, reader: Reader) -> str:
         parts = [__version__, self.recipe.to_yaml(), self.seed, self.quality, reader.settings]
