@@ -1,18 +1,22 @@
 """Temporal windows: disk, build time and memory beside a plain script, and the feed's speed.
 
 The long clip has no labels, so it gets two made-up tracks; detection is left out on both sides.
-The plain script needs about 3.5 GB of memory, and as much in the temporary folder.
+The whole time includes starting Python and its imports; the work's is of a call in this process,
+once both sides have run. The plain script needs 3.5 GB of memory and of the temporary folder.
 """
 
 import shutil
 import sys
 import tempfile
 import time
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
 import av
 import cv2
 import numpy as np
+import windows_peer
 from common import HERE, VISIONMILL, machine, parser, peak_megabytes, seconds_of
 
 import visionmill as vm
@@ -56,23 +60,32 @@ def megabytes(folder: Path) -> float:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
 
 
+def work_seconds(function: Callable, *arguments: object) -> float:
+    started = time.perf_counter()
+    function(*map(str, arguments))
+    return time.perf_counter() - started
+
+
 def build(name: str, source: Path, labels: Path, scratch: Path, rounds: int) -> None:
     out, arrays, times = scratch / "out", scratch / "plain.npz", []
-    ours = [*VISIONMILL, "windows", source.parent if source.is_dir() else source, out]
+    ours, theirs = (source.parent if source.is_dir() else source, out), (source, labels, arrays)
     for _ in range(rounds):
-        shutil.rmtree(out, ignore_errors=True)
-        arrays.unlink(missing_ok=True)
-        times.append((seconds_of(*ours), seconds_of(*PEER, source, labels, arrays)))
-    count = len(vm.open(out))
-    with np.load(arrays) as plain:
-        assert len(plain["target"]) == count
-    (own, other), size, theirs = np.min(times, axis=0), megabytes(out), arrays.stat().st_size / 1e6
-    arrays.unlink()
-    print(
-        f"| {name} | {count} | {size:.1f} / {theirs:.0f} | {theirs / size:.0f}x "
-        f"| {own:.2f} / {other:.2f} | {other / own:.1f}x |",
-        flush=True,
-    )
+        for timer, own, other in (
+            (seconds_of, [*VISIONMILL, "windows"], PEER),
+            (work_seconds, [vm.windows], [windows_peer.main]),
+        ):
+            shutil.rmtree(out, ignore_errors=True)
+            times += timer(*own, *ours), timer(*other, *theirs)
+            with zipfile.ZipFile(arrays) as plain, plain.open("target.npy") as target:
+                np.lib.format.read_magic(target)
+                count = np.lib.format.read_array_header_1_0(target)[0][0]
+            assert len(vm.open(out)) == count
+            size = arrays.stat().st_size / 1e6
+            arrays.unlink()  # at once, so that no one waits for it to reach the disk
+    best = np.reshape(times, (rounds, 2, 2)).min(axis=0)
+    cells = [name, count, f"{megabytes(out):.1f} / {size:.0f}", f"{size / megabytes(out):.0f}x"]
+    cells += [f"{own:.2f} / {other:.2f} | {other / own:.1f}x" for own, other in best]
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def feed(folder: Path, cache: str | None, recipe: "vm.Recipe | None") -> float:
@@ -92,16 +105,18 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--video", type=Path, default=HERE.parents[1] / "shared/data/video")
     options.add_argument("--frames", type=int, default=1394, help="of the long clip")
-    options.add_argument("--rounds", type=int, default=2)
+    options.add_argument("--rounds", type=int, default=1, help="on it; TUD-Campus gets 4 more")
     given = options.parse_args()
     campus, clip = given.video / "TUD-Campus", given.video / "clips/one-by-one-person-detection.mp4"
     print(machine())
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         video, labels = repeated(clip, scratch / "once.mp4", given.frames, 1)
-        print("\n| Clip | Windows | MB, ours / plain | Less | Seconds, ours / plain | Faster |")
-        print("|---|---|---|---|---|---|")
-        build("TUD-Campus", campus / "img1", campus / "gt/gt.txt", scratch, given.rounds)
+        print(
+            "\n| Clip | Windows | MB, ours / plain | Less | Whole, s | Faster | Work, s | Faster |"
+        )
+        print("|---" * 8 + "|")
+        build("TUD-Campus", campus / "img1", campus / "gt/gt.txt", scratch, given.rounds + 4)
         pictures = as_pictures(video, labels, scratch / "pictures")
         build("The long clip as JPEG frames", *pictures, scratch, given.rounds)
         build("The long clip as H.264", video, labels, scratch, given.rounds)
@@ -110,6 +125,8 @@ def main() -> None:
         once = peak_megabytes(*VISIONMILL, "windows", video, scratch / "encoded")
         ten = peak_megabytes(*VISIONMILL, "windows", longer, scratch / "ten")
         plain = peak_megabytes(*PEER, video, labels, scratch / "plain.npz")
+        (scratch / "plain.npz").unlink()
+        shutil.rmtree(scratch / "ten")
         print(f"\nPeak MB: {once:.0f}, and {ten:.0f} at ten times the length; plain {plain:.0f}")
 
         vm.windows(video, scratch / "raw", decoded=True)
