@@ -42,9 +42,8 @@ class Still:
         image = self.image
         while True:
             # Only even sides, since halving an odd one would shift the picture under its labels.
-            x, y = (
-                n % 2 == 0 and n >= 2 * m for n, m in zip(image.shape[1::-1], size, strict=True)
-            )
+            # At exactly 2 to 1, the last step averages pairs by itself.
+            x, y = (n % 2 == 0 and n > 2 * m for n, m in zip(image.shape[1::-1], size, strict=True))
             if not (x or y):
                 break
             image = halve(image, x, y)
