@@ -10,7 +10,9 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from sys import intern
 from typing import Any, NamedTuple
 
 from visionmill._formats.base import NamePattern
@@ -20,7 +22,8 @@ from visionmill._runtime.storage import STATE_FOLDER, UNSETTLED, Storage
 
 LEDGER_VERSION = 2  # a record of version 1 ends at `meaning`
 _FOLDER = f"{STATE_FOLDER}/ledger"
-_MOST_SEGMENTS = 16
+_MOST_SEGMENTS = 16  # beyond those that the records fill
+ROWS_A_SEGMENT = 20_000  # one is held several times over as it is read or written
 _DATASET = ""  # the key of the record of dataset files, whose `settings` is the format
 _FIRST_FORMAT = "yolo"  # version 1 knew no other
 
@@ -61,6 +64,27 @@ class Record(NamedTuple):
         tags = self.tags if number is None else [self.tags[number]]
         return [start + tag + end for tag in tags for start, end in self.patterns]
 
+    def lean(self, like: Record | None = None) -> Record:
+        """The same, sharing what text it can, since a job may hold millions.
+
+        like: a record of the same source, whose names and stamp are shared where they are equal.
+        """
+        if like and self[:2] == like[:2]:
+            key, patterns = like[:2]
+        else:
+            key, patterns = self.key, tuple([(start, intern(end)) for start, end in self.patterns])
+        return self._replace(
+            key=key,
+            patterns=patterns,
+            splits=_shared(tuple(self.splits)),
+            settings=intern(self.settings),
+            stamp=like.stamp if like and like.stamp == self.stamp else self.stamp,
+            partners=self.partners or (),
+            warnings=self.warnings or (),
+            meaning=intern(self.meaning),
+            lost=self.lost or (),
+        )
+
 
 class Ledger:
     def __init__(self, storage: Storage) -> None:
@@ -81,18 +105,19 @@ class Ledger:
             self._take([record._replace(settings="") for record in self.records.values()])
             self._compact()
 
-    def append(self, records: Sequence[Record]) -> None:
-        if records:
-            self._write(records)
-            self._take(records)
+    def append(self, records: Iterable[Record]) -> None:
+        for segment in _in_segments(records):
+            self._write(segment)
+            self._take(segment)
 
     def own_dataset_files(self, names: set[str], format: str) -> None:
         if (names, format) != (self.dataset_files, self.format):
             self.append([_dataset_record(names, format)])
 
     def tidy(self) -> None:
-        """Fold the segments into one once they are many, or mostly outdated."""
-        if len(self._segments) > _MOST_SEGMENTS or self._rows > 1.5 * len(self.records) + 100:
+        """Fold the segments once they are many, or mostly outdated."""
+        most = _MOST_SEGMENTS + len(self.records) // ROWS_A_SEGMENT
+        if len(self._segments) > most or self._rows > 1.5 * len(self.records) + 100:
             self._compact()
 
     def _take(self, records: Sequence[Record]) -> None:
@@ -109,7 +134,8 @@ class Ledger:
     def _compact(self) -> None:
         older = list(self._segments)
         whole = [_dataset_record(self.dataset_files, self.format)] if self.format else []
-        self._write([*self.records.values(), *whole])
+        for segment in _in_segments(chain(self.records.values(), whole)):
+            self._write(segment)
         # Oldest first, so that a kill cannot bring a forgotten record back.
         for name in older:
             self._storage.delete(f"{_FOLDER}/{name}")
@@ -133,7 +159,7 @@ class Ledger:
                 cause = "a later visionmill wrote this output; upgrade, or choose another folder"
                 raise UsageError(cause, file=file)
             if head["digest"] == digest(body):
-                return [Record(*row) for row in json.loads(body)]
+                return [Record(*row).lean() for row in json.loads(body)]
         except (ValueError, TypeError, KeyError):
             pass
         cause = "this part of the ledger is damaged, so every source is made again"
@@ -146,6 +172,16 @@ def ledger_stamp(storage: Storage) -> str:
     names = sorted(storage.names(_FOLDER))
     stamps = [(name, storage.stamp(f"{_FOLDER}/{name}")) for name in names]
     return ascii(stamps).replace(UNSETTLED, "")
+
+
+def _in_segments(records: Iterable[Record]) -> Iterator[list[Record]]:
+    rest = iter(records)
+    return iter(lambda: list(islice(rest, ROWS_A_SEGMENT)), [])
+
+
+@functools.lru_cache(maxsize=64)
+def _shared(splits: tuple[str, ...]) -> tuple[str, ...]:
+    return splits
 
 
 def _dataset_record(names: set[str], format: str) -> Record:

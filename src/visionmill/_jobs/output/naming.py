@@ -68,8 +68,11 @@ class _Names:
         return any(self._lowest_number.get(stem + tag, 10**9) <= variants for stem in stems)
 
 
-def _stems(record: Record) -> list[str]:
-    return [fold_name(start) for start, _ in record.patterns]
+def _stems(record: Record) -> tuple[str, ...]:
+    """Most names fold to themselves, and then no copy is kept."""
+    starts = [start for start, _ in record.patterns]
+    folded = list(map(fold_name, starts))
+    return tuple(starts if folded == starts else folded)
 
 
 def _tags(key: str) -> Iterator[str]:

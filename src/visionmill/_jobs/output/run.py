@@ -169,32 +169,36 @@ class Run:
     def _work(
         self,
         maker: Maker,
-        to_make: list[Work],
+        to_make: deque[Work],
         earlier: EarlierOutputs,
         result: RunResult,
         on_outcome: Callable[[Outcome], None],
     ) -> None:
-        olds = {work.entry.key: self.ledger.records.get(work.entry.key) for work in to_make}
-        self.ledger.append([mark for work in to_make if (mark := self._unfinished(work))])
+        """`to_make` is emptied as it goes, which makes room for the finished records."""
+        records, total = self.ledger.records, len(to_make)
+        olds = {old.key: old for work in to_make if (old := records.get(work.entry.key))}
+        self.ledger.append(mark for work in to_make if (mark := self._unfinished(work)))
+        works = (to_make.popleft() for _ in range(total))
         finished: list[Record] = []
         last_segment = time.monotonic()
-        on_progress = self.on_progress or (lambda done, total: None)
-        on_progress(0, len(to_make))
+        on_progress = self.on_progress or (lambda *_: None)
+        on_progress(0, total)
         try:
-            with contextlib.closing(self.executor.map(maker, to_make)) as outcomes:
+            with contextlib.closing(self.executor.map(maker, works)) as outcomes:
                 for done, outcome in enumerate(outcomes, 1):
                     work, record, problems, _ = outcome
+                    old = olds.pop(work.entry.key, None)
                     result.problems += problems
                     if record:
                         result.processed += 1
                         result.written += len(work.numbers)
-                        finished.append(record)
+                        finished.append(record.lean(like=records.get(record.key)))
                     else:
                         result.skipped += 1
-                        finished.append(earlier.take_back(outcome, olds[work.entry.key]))
+                        finished.append(earlier.take_back(outcome, old))
                     on_outcome(outcome)
                     self._stop_if_strict([] if record else problems)
-                    on_progress(done, len(to_make))
+                    on_progress(done, total)
                     if self.stop.is_set():
                         break
                     if time.monotonic() - last_segment > _SECONDS_BETWEEN_SEGMENTS:

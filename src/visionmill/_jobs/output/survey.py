@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -25,7 +26,7 @@ _NO_KEYS = frozenset[str]()  # shared, since each empty set takes 200 bytes
 
 @dataclass
 class Survey:
-    to_make: list[Work] = field(default_factory=list)
+    to_make: deque[Work] = field(default_factory=deque)
     unchanged: int = 0
     refreshed: list[Record] = field(default_factory=list)  # same outputs, new stamp or splits
     obsolete: list[str] = field(default_factory=list)  # our files under names no longer wanted
@@ -51,12 +52,12 @@ class Surveyor:
         wanted = self._wanted()
         found.problems += settle_names(wanted, gone, self.writer.dataset_files, reader)
         contents = self._contents(wanted)
-        listing = Listing(self.output)
+        listing, every_output = Listing(self.output), functools.cache(range)
         to_do: list[tuple[Entry, Record, Record | None, Sequence[int]]] = []
         for entry, new in zip(reader.entries, wanted, strict=True):
             old = self.records.get(entry.key)
             if old is None or not self._is_current(old, new, contents, meanings.names):
-                to_do.append((entry, new, old, range(new.variants + 1)))
+                to_do.append((entry, new, old, every_output(new.variants + 1)))
                 continue
             numbers = self._missing(old, new.variants, listing)
             if numbers or old.variants != new.variants:
@@ -103,7 +104,7 @@ class Surveyor:
                 splits=entry.splits,
                 settings=settings,
                 stamp=stamp,
-            )
+            ).lean(like=self.records.get(entry.key))
             for entry, stamp in zip(self.reader.entries, self.stamps, strict=True)
         ]
 
@@ -167,8 +168,7 @@ def _set_of(keys: set[str]) -> frozenset[str]:
 
 
 def _has_same_names(old: Record, new: Record) -> bool:
-    was, now = ([*map(tuple, record.patterns)] for record in (old, new))  # the ledger gives lists
-    return old.original_tag == new.original_tag and was == now
+    return old.original_tag == new.original_tag and old.patterns == new.patterns
 
 
 def _surplus(old: Record, new: Record) -> set[str]:
