@@ -4,6 +4,8 @@ import logging
 import os
 import re
 import threading
+import time
+import types
 import urllib.parse
 import uuid
 
@@ -87,6 +89,31 @@ def test_a_worker_writes_only_under_its_drivers_claim(bucket, monkeypatch):
     with storage.claim(), pytest.raises(vm.OutputError, match="took this output over"):
         on_a_worker.put("a", b"2")
     assert storage.read("a") == b"1"
+
+
+def test_a_machine_that_slept_through_its_claim_writes_no_more(bucket, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 60)
+    storage = open_storage(f"s3://{bucket.name}/out")
+    with storage.claim():
+        rebuild, arguments = storage._for_workers()
+        on_a_worker = rebuild(*arguments)
+        on_a_worker.put("a", b"1")
+        bucket.put_object(Key="out/.visionmill/lock", Body=b"elsewhere 1 x")
+        awake = types.SimpleNamespace(monotonic=time.monotonic, time=lambda: time.time() + 3600)
+        monkeypatch.setattr(lease, "time", awake)
+        for writer in (storage, on_a_worker):
+            with pytest.raises(vm.OutputError, match="took this output over"):
+                writer.put("a", b"late")
+    assert storage.read("a") == b"1"
+
+
+def test_the_wait_for_a_dead_runs_claim_is_explained(bucket, monkeypatch, caplog):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.01)
+    monkeypatch.setattr(lease, "LAPSE_SECONDS", 1)
+    bucket.put_object(Key="out/.visionmill/lock", Body=b"elsewhere 1 x")
+    with open_storage(f"s3://{bucket.name}/out").claim():
+        (said,) = [text for text in caplog.messages if "its claim lapses in" in text]
+    assert said.startswith(f"s3://{bucket.name}/out: ")
 
 
 def test_a_listing_of_several_pages(bucket, running):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import platform
 import secrets
 import threading
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import psutil
 
@@ -19,6 +21,21 @@ from visionmill._runtime.storage.bucket import Bucket
 
 RENEW_SECONDS = 3.0
 LAPSE_SECONDS = 30.0
+_WAITING = "%s: the last run here seems to have died; its claim lapses in %.0f seconds"
+
+
+class _Moment(NamedTuple):
+    """By two clocks: the steady one stops while a machine sleeps, and the other can be set back."""
+
+    steady: float
+    wall: float
+
+    @classmethod
+    def now(cls) -> _Moment:
+        return cls(time.monotonic(), time.time())
+
+    def age(self) -> float:
+        return max(time.monotonic() - self.steady, time.time() - self.wall)
 
 
 class Lease:
@@ -28,7 +45,7 @@ class Lease:
         self._bucket, self._path, self._address = bucket, path, address
         self.owner = f"{_machine()} {os.getpid()} {secrets.token_hex(8)}".encode()
         self._tag: str | None = None
-        self._renewed = 0.0
+        self._renewed = _Moment(0.0, 0.0)
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
@@ -53,7 +70,7 @@ class Lease:
 
     def check(self) -> None:
         """Before a write: a process that was paused for long may have been replaced."""
-        if time.monotonic() - self._renewed > LAPSE_SECONDS / 2:
+        if self._renewed.age() > LAPSE_SECONDS / 2:
             self._renew()
         if self._tag is None:
             raise OutputError(TAKEN_OVER, file=self._address)
@@ -69,8 +86,8 @@ class Lease:
                 self._write(self._tag)
 
     def _write(self, tag: str | None) -> bool:
-        asked = time.monotonic()
-        new = self._bucket.swap(self._path, b"%b %f" % (self.owner, asked), tag)
+        asked = _Moment.now()
+        new = self._bucket.swap(self._path, b"%b %f" % (self.owner, asked.steady), tag)
         if new is None:  # a request that was sent twice finds its own first write
             found = self._bucket.get(self._path)
             new = found[1] if found and found[0].startswith(self.owner) else None
@@ -85,8 +102,11 @@ class Lease:
         machine, process, *_ = (*first[0].decode(errors="replace").split(), "", "")
         if machine == _machine() and process.isdecimal() and not _is_running(int(process)):
             return first[1], True
-        deadline = time.monotonic() + LAPSE_SECONDS
-        while time.monotonic() < deadline:
+        started, has_said = time.monotonic(), False
+        while (waited := time.monotonic() - started) < LAPSE_SECONDS:
+            if waited > RENEW_SECONDS * 1.5 and not has_said:  # a live owner has renewed by now
+                has_said, left = True, LAPSE_SECONDS + RENEW_SECONDS - waited
+                logging.getLogger("visionmill").warning(_WAITING, self._address, left)
             time.sleep(RENEW_SECONDS / 6)
             if (now := self._bucket.get(self._path)) != first:
                 if now and now[0]:
@@ -104,14 +124,15 @@ class Lent:
 
     def __init__(self, bucket: Bucket, path: str, address: str, owner: bytes) -> None:
         self._bucket, self._path, self._address, self.owner = bucket, path, address, owner
-        self._trusted_until = 0.0
+        self._confirmed = _Moment(0.0, 0.0)
 
     def check(self) -> None:
-        if (asked := time.monotonic()) > self._trusted_until:
+        if self._confirmed.age() > RENEW_SECONDS * 2 / 3:
+            asked = _Moment.now()
             found = self._bucket.get(self._path)
             if not (found and found[0].startswith(self.owner)):
                 raise OutputError(TAKEN_OVER, file=self._address)
-            self._trusted_until = asked + RENEW_SECONDS * 2 / 3
+            self._confirmed = asked
 
 
 def _machine() -> str:
