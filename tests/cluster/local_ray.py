@@ -15,7 +15,11 @@ del os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # visionmill must see to th
 before = dict(os.environ)
 done = vm.augment(sys.argv[1], sys.argv[2], n=1, executor="ray", workers=1)
 told = [each.environ() for each in psutil.Process().children() if each.status() != "zombie"]
+family = [each for each in psutil.Process().children(True) if each.status() != "zombie"]
+scripts = {Path(word).name for each in family for word in each.cmdline()}
 facts = {
+    "helpers": sorted(scripts & {"monitor.py", "log_monitor.py", "dashboard.py"}),
+    "niceness": sorted({each.nice() for each in family}),
     "processed": done.processed,
     "listening": sorted(
         {each.laddr.ip for each in psutil.net_connections() if each.status == "LISTEN"}

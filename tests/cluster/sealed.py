@@ -3,7 +3,6 @@
 python sealed.py SCRIPT [ARGUMENT...]
 """
 
-import fcntl
 import os
 import shutil
 import socket
@@ -15,7 +14,7 @@ from pathlib import Path
 
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 _UNSHARE = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
-_UNSHARE += ["--map-root-user"] * bool(os.getuid())
+_UNSHARE += ["--map-root-user"] * (sys.platform == "linux" and os.getuid() != 0)
 
 
 def can_seal():
@@ -46,6 +45,8 @@ def run_sealed(*arguments, **options):
 
 
 def _be_the_first_process(arguments):
+    import fcntl  # Windows has none, and must get as far as skipping
+
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
     script = os.posix_spawn(sys.executable, [sys.executable, *arguments], os.environ)

@@ -5,6 +5,7 @@ python sealed.py two_nodes.py quick|slow|CHECK...
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import io
 import json
@@ -18,12 +19,13 @@ import traceback
 from pathlib import Path
 
 HERE, HOME = Path(__file__).resolve().parent, Path.home()
-sys.path += [str(HERE.parent / name) for name in (".", "learn", "scenes", "windows")]
+sys.path += [str(HERE.parent / name) for name in (".", "learn", "pairs", "scenes", "windows")]
 
 import boto3  # noqa: E402
 import clip_support  # noqa: E402
 import numpy as np  # noqa: E402
 import painted_shapes  # noqa: E402
+import pair_layouts  # noqa: E402
 import pytest  # noqa: E402
 import ray  # noqa: E402
 from faulty_s3 import FAULTS, Proxy  # noqa: E402
@@ -38,6 +40,7 @@ from visionmill._runtime.executors import make_executor  # noqa: E402
 
 SECRET = "dummy-secret-value"
 NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
+NODE |= {"include_log_monitor": False, "no_monitor": True}  # each costs a second
 NOTICING_SOON = {
     "health_check_initial_delay_ms": 0,
     "health_check_period_ms": 500,
@@ -61,6 +64,7 @@ class Site:
             AWS_SECRET_ACCESS_KEY=SECRET,
             AWS_EC2_METADATA_DISABLED="true",
             SIGNALS=str(SIGNALS),
+            RAY_worker_niceness="0",  # or other tests starve the workers
         )
         moto = f"http://127.0.0.1:{self.proxy.moto.server_port}"
         self.bucket = boto3.resource("s3", "us-east-1", endpoint_url=moto).create_bucket(
@@ -300,6 +304,26 @@ def what_cannot_reach_a_worker_is_refused(site):
         only_here = write(HOME / "only-here", {"own_model.py": "def find(pictures): ..."})
         sys.path.append(str(only_here))
         vm.predict(__import__("own_model").find, site.pets, HOME / "none", **site.on_ray)
+
+
+@check("slow")
+def a_wrong_address_is_refused_at_once(site):
+    for port, cause in ((1, "refused"), (site.proxy.server_port, "another server is there")):
+        flags = ["--executor", "ray", "--address", f"127.0.0.1:{port}"]
+        command = [*COMMAND, "augment", site.pets, HOME / "nowhere", *flags]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        assert done.returncode == 2 and cause in done.stderr, done.stderr
+
+
+@check("slow")
+def pairs_raw_and_a_bundle(site):
+    pair_layouts.kitti(HOME / "kitti")
+    assert site.same("flow", vm.augment, site.upload(HOME / "kitti"), n=1).processed == 2
+    site.same("night", vm.augment, site.pets, n=1, recipe="night", size=64)
+    bundle = (HERE.parent / "samples/bundle-v1.onnx").read_bytes()
+    site.bucket.put_object(Key="bundle.onnx", Body=bundle)
+    job = functools.partial(vm.predict, "s3://data/bundle.onnx", score=0.001)
+    assert site.same("bundled", job, site.pets).instances
 
 
 @check("quick")

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+import ray._private.node
 
 from visionmill._runtime.errors import UsageError, VisionmillError
 from visionmill._runtime.executors import usable_cores
@@ -28,7 +29,12 @@ from visionmill._runtime.executors import usable_cores
 LOCAL = "local"
 _OBJECT_STORE_BYTES = 100 << 20  # only work and small results go there, and it can spill to disk
 _SECONDS_TO_ANSWER = 10
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_HTTP2_SETTINGS = b"\x04"  # the type of a server's first frame, after three bytes of length
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+# The autoscaler, the relay of workers' logs, and the server of the dashboard and usage reports:
+# a third of the CPU time that Ray's start takes.
+_NOT_NEEDED = ("start_monitor", "start_log_monitor", "start_api_server")
 _connecting = threading.Lock()
 _joined: str | None = None  # the address, if it was we who called `ray.init`
 
@@ -67,13 +73,25 @@ def _print_to_stderr() -> None:
 def _join(address: str) -> None:
     host, _, port = address.rpartition(":")
     try:
-        if host:  # Ray itself would go on trying for many minutes
-            socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_ANSWER).close()
+        if host:
+            _require_grpc(host.strip("[]"), int(port))
         ray.init(address, **_QUIET)
     except Exception as error:  # also another version of Ray, or a token that is refused
         cause = f"cannot join a Ray cluster at {address}: {str(error).rstrip('.')}"
         advice = "check the address, and run this on one of its nodes"
         raise UsageError(f"{cause}; {advice}", kind="no-cluster") from error
+
+
+def _require_grpc(host: str, port: int) -> None:
+    """Given a closed port or another server's, Ray itself would go on trying for many minutes."""
+    if port > 65535:
+        raise ValueError("there is no such port")
+    with socket.create_connection((host, port), _SECONDS_TO_ANSWER) as server:
+        if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+            server.sendall(_HTTP2_GREETING)
+            with server.makefile("rb") as reply:
+                if reply.read(4)[3:] != _HTTP2_SETTINGS:
+                    raise ValueError("another server is there; the head's port is usually 6379")
 
 
 @functools.cache
@@ -97,12 +115,15 @@ def _start_locally(cores: int) -> None:
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+        "RAY_worker_niceness": "0",  # at Ray's own 15, any other busy program starves the job
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps it to loopback
     }
-    constants = ray._private.ray_constants  # it read that variable on import
-    constants.ENABLE_RAY_CLUSTER, was_enabled = False, constants.ENABLE_RAY_CLUSTER
     try:
-        with _environment(variables):
+        with (
+            _environment(variables),
+            _set(ray._private.ray_constants, ENABLE_RAY_CLUSTER=False),  # it was read on import
+            _set(ray._private.node.Node, **dict.fromkeys(_NOT_NEEDED, lambda *_, **__: None)),
+        ):
             ray.init(
                 LOCAL,
                 num_cpus=cores,
@@ -115,8 +136,19 @@ def _start_locally(cores: int) -> None:
     except Exception as error:  # a start that times out is of no narrower kind
         cause = f"a local Ray did not start: {error} Run again, or leave --executor ray out"
         raise VisionmillError(cause, kind="no-cluster") from error
+
+
+@contextlib.contextmanager
+def _set(owner: object, **values: object) -> Iterator[None]:
+    """For what `ray.init` has no argument for. A name that this Ray lacks is left alone."""
+    earlier = {name: getattr(owner, name) for name in values if hasattr(owner, name)}
+    for name in earlier:
+        setattr(owner, name, values[name])
+    try:
+        yield
     finally:
-        constants.ENABLE_RAY_CLUSTER = was_enabled
+        for name, value in earlier.items():
+            setattr(owner, name, value)
 
 
 @contextlib.contextmanager
