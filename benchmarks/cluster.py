@@ -7,6 +7,7 @@ Each run starts a local Ray, in a network namespace of its own where one can be 
 """
 
 import io
+import itertools
 import json
 import os
 import resource
@@ -16,6 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 from common import HERE, VISIONMILL, machine, parser, seconds_of
 from PIL import Image
 
@@ -77,7 +79,7 @@ def tiny_samples(root: Path, count: int) -> Path:
 
 
 def be_the_driver(source: str, out: str, variants: int, workers: int, figures: str) -> None:
-    """CPU time of this process alone, with all its threads; Ray's own processes are others."""
+    """What grows with the samples: a job of a few comes first, to import all and start Ray."""
     import visionmill as vm
     from visionmill._cli import process
 
@@ -85,32 +87,40 @@ def be_the_driver(source: str, out: str, variants: int, workers: int, figures: s
         if done in (1, total):
             marks.append(time.process_time())
 
+    def of_ray_and_peak() -> tuple[float, int]:
+        family = psutil.Process().children(recursive=True)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return sum(sum(each.cpu_times()[:2]) for each in family), peak
+
     process.prepare()
-    marks: list[float] = []
+    with tempfile.TemporaryDirectory() as folder:
+        few = tiny_samples(Path(folder, "in"), 50)
+        vm.augment(few, Path(folder, "out"), executor="ray", workers=workers)
+    marks, before = [time.process_time()], of_ray_and_peak()
     done = vm.augment(
         source, out, n=variants, executor="ray", workers=workers, on_progress=on_progress
     )
     assert done.processed and not done.skipped
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    Path(figures).write_text(json.dumps([*marks, time.process_time(), peak]))
+    own = [end - start for start, end in itertools.pairwise([*marks, time.process_time()])]
+    grown = [now - was for now, was in zip(of_ray_and_peak(), before, strict=True)]
+    Path(figures).write_text(json.dumps(own + grown))
 
 
 def driver(options, scratch: Path) -> None:
-    print("Driver's CPU time and peak memory for each sample, start-up included\n")
-    print("| Samples | Variants | Before, µs | During, µs | After, µs | Memory, kB | Wall, s |")
-    print("|---|---|---|---|---|---|---|")
+    print("Driver's CPU time and peak memory for each sample, beyond start-up\n")
+    times = " | ".join(f"{name}, µs" for name in ("Before", "During", "After", "Ray and workers"))
+    print(f"| Samples | Variants | {times} | Memory, kB | Wall, s |\n{'|---' * 8}|", flush=True)
     # Variants cost the driver little and the workers much, so only a small run has them.
-    runs = [*((count, 0) for count in options.samples), (min(options.samples) // 10, 7)]
+    runs = [(min(options.samples) // 10, 7), *((count, 0) for count in options.samples)]
     for count, variants in runs:
         source = tiny_samples((options.keep or scratch) / f"tiny{count}", count)
         call = source, scratch / "out", variants, options.workers, scratch / "figures"
         wall = seconds_of(sys.executable, __file__, "be-the-driver", *call)
-        first, last, end, peak = json.loads((scratch / "figures").read_text())
-        shutil.rmtree(scratch / "out")
-        shares = first * 1e6, (last - first) * 1e6, (end - last) * 1e6
-        cells = " | ".join(f"{share / count:.0f}" for share in shares)
+        *seconds, peak = json.loads((scratch / "figures").read_text())
+        cells = " | ".join(f"{each * 1e6 / count:.0f}" for each in seconds)
         row = f"| {count:,} | {variants} | {cells} | {peak / count / 1e3:.2f} | {wall:.0f} |"
         print(row, flush=True)
+        shutil.rmtree(scratch / "out")
 
 
 def main() -> None:
