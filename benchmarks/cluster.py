@@ -106,6 +106,15 @@ def be_the_driver(source: str, out: str, variants: int, workers: int, figures: s
     Path(figures).write_text(json.dumps(own + grown))
 
 
+def in_memory(samples: int) -> str | None:
+    """Where two million small files are written and deleted quickly, if there is room."""
+    if not os.path.isdir("/dev/shm"):
+        return None
+    room = min(shutil.disk_usage("/dev/shm").free, psutil.virtual_memory().available)
+    has_room = room > samples * 14_000 and os.statvfs("/dev/shm").f_favail > samples * 2.1
+    return "/dev/shm" if has_room else None
+
+
 def driver(options, scratch: Path) -> None:
     print("Driver's CPU time and peak memory for each sample, beyond start-up\n")
     times = " | ".join(f"{name}, µs" for name in ("Before", "During", "After", "Ray and workers"))
@@ -114,13 +123,13 @@ def driver(options, scratch: Path) -> None:
     runs = [(min(options.samples) // 10, 7), *((count, 0) for count in options.samples)]
     for count, variants in runs:
         source = tiny_samples((options.keep or scratch) / f"tiny{count}", count)
-        call = source, scratch / "out", variants, options.workers, scratch / "figures"
-        wall = seconds_of(sys.executable, __file__, "be-the-driver", *call)
-        *seconds, peak = json.loads((scratch / "figures").read_text())
-        cells = " | ".join(f"{each * 1e6 / count:.0f}" for each in seconds)
-        row = f"| {count:,} | {variants} | {cells} | {peak / count / 1e3:.2f} | {wall:.0f} |"
-        print(row, flush=True)
-        shutil.rmtree(scratch / "out")
+        with tempfile.TemporaryDirectory(dir=in_memory(count * (variants + 1))) as out:
+            call = source, out, variants, options.workers, scratch / "figures"
+            wall = seconds_of(sys.executable, __file__, "be-the-driver", *call)
+            *seconds, peak = json.loads((scratch / "figures").read_text())
+            cells = " | ".join(f"{each * 1e6 / count:.0f}" for each in seconds)
+            row = f"| {count:,} | {variants} | {cells} | {peak / count / 1e3:.2f} | {wall:.0f} |"
+            print(row, flush=True)
 
 
 def main() -> None:
