@@ -13,6 +13,7 @@ import pytest
 import rasterio
 import safetensors.torch
 import timm
+import torch
 from painted_shapes import CORNER, NAMES, paint, scattered
 from rasterio.transform import from_origin
 from rasterio.warp import transform_bounds
@@ -27,6 +28,8 @@ from training_support import (
 import visionmill as vm
 from visionmill._learn.loading import load_detector
 from visionmill._learn.training import exporting
+from visionmill._learn.training.ranks import Ranks
+from visionmill._learn.training.validation import validate
 from visionmill._runtime.storage import open_storage
 from visionmill._scenes.chip_record import CHIP_RECORD, ChipRecord
 
@@ -52,6 +55,22 @@ def test_a_bundle_scores_in_predict_as_it_did_in_training(trained, tmp_path):
     scores = vm.evaluate(data, tmp_path, split="val")
     assert found.classes == NAMES and scores.map50 > 0.8
     assert scores.map == pytest.approx(result.metrics["map"], abs=0.05)
+
+
+def test_validation_keeps_nothing_on_the_padding(tmp_path):
+    """A box across the whole frame is right once it is cut to a tall picture."""
+    data = painted_dataset(tmp_path / "data", [("train", 2), ("val", 1)])
+    cv2.imwrite(str(data / "images/val/0.png"), np.zeros((64, 16, 3), np.uint8))
+    (data / "labels/val/0.txt").write_text("0 0.5 0.5 1 0.25")
+
+    class Wide(torch.nn.Module):
+        def detect(self, images):
+            return torch.tensor([[[0.0, 24, 96, 40]]]), torch.tensor([[[0.9, 0, 0]]])
+
+    with vm.Loader(
+        vm.open(data, "val"), vm.Recipe.named("none", size=(96, 64)), batch_size=1
+    ) as fed:
+        assert validate(Wide(), fed, Ranks(0, 1, "cpu"))["map"] == pytest.approx(1)
 
 
 def test_export_takes_a_chosen_checkpoint_and_replaces_only_bundles(trained, tmp_path):

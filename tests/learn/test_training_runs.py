@@ -10,6 +10,7 @@ import sys
 import threading
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import tifffile
@@ -27,6 +28,7 @@ from training_support import (
 )
 
 import visionmill as vm
+from visionmill._learn.tools.guard import LossGuard
 from visionmill._learn.training.checkpoints import Shelf, best_first
 from visionmill._runtime.storage import open_storage
 
@@ -223,6 +225,56 @@ def test_the_test_split_is_never_read(tmp_path):
     assert (result.validated_on, result.best_step, kinds(result)) == ("train", 3, {"no-validation"})
 
 
+@pytest.mark.parametrize(
+    ("tested", "words", "count"), [(2, "are not trained on", 3), (5, "are no others", 5)]
+)
+def test_a_picture_in_both_train_and_test_is_held_out(tmp_path, tested, words, count):
+    data = painted_dataset(tmp_path / "data", [("train", 5)])
+    (data / "test.txt").write_text("".join(f"./images/train/{n}.png\n" for n in range(tested)))
+    (data / "data.yaml").write_text((data / "data.yaml").read_text() + "\ntest: test.txt")
+    result = train(data, tmp_path / "run", steps=1)
+    (told,) = (each.message for each in result.problems if each.kind == "test-in-training")
+    assert words in told
+    assert f"{count} pictures to train on" in (tmp_path / "run/train.log").read_text()
+
+
+def test_a_validation_split_without_boxes_is_told_of(tmp_path):
+    data = painted_dataset(tmp_path / "data")
+    for file in data.glob("labels/val/*"):
+        file.write_text("")
+    result = train(data, tmp_path / "run", steps=1)
+    assert (result.metrics["map"], kinds(result)) == (None, {"no-validation"})
+
+
+def test_a_16_bit_picture_among_photographs_trains_as_its_8_bits(data, unbroken, tmp_path):
+    data = shutil.copytree(data, tmp_path / "data")
+    for file in map(str, data.glob("images/*/1.png")):
+        cv2.imwrite(file, cv2.imread(file) * np.uint16(257))
+    train(data, tmp_path / "run", EVERY, steps=10)
+    assert_same(tensors(tmp_path / "run", 10), tensors(unbroken[0], 10))
+
+
+def test_a_stop_on_a_bad_batch_saves_too(tmp_path, monkeypatch):
+    data, stop = painted_dataset(tmp_path / "data"), threading.Event()
+
+    def spoil(step, *_):
+        monkeypatch.setattr(LossGuard, "accepts", lambda *_: False)
+        stop.set()
+
+    assert train(data, tmp_path / "run", steps=9, stop=stop, on_progress=spoil).steps == 1
+    assert tensors(tmp_path / "run", 1)
+
+
+@pytest.mark.parametrize(
+    "model", ["resnet18", pytest.param("facebook/detr-resnet-50", marks=pytest.mark.slow)]
+)
+def test_a_model_that_cannot_be_downloaded(data, tmp_path, monkeypatch, model):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    with pytest.raises(vm.InputError, match=r"cannot be reached.*--set pretrained=false"):
+        train(data, tmp_path / "run", {"pretrained": True}, model=model)
+
+
 def test_a_broken_picture_costs_only_itself(tmp_path):
     data = painted_dataset(tmp_path / "data")
     (data / "images/train/5.png").write_bytes(b"broken")
@@ -261,6 +313,7 @@ def test_the_best_is_by_validation_and_then_the_newest(unbroken):
         ({}, {"model": "./no/such/folder"}, "this is no model"),
         ({}, {"model": "test_vit"}, "no convolutional maps"),
         ({}, {"recipe": vm.Recipe([vm.ops.Normalize()])}, "normalises for itself"),
+        ({}, {"recipe": "night"}, "write them with `augment`"),
         ({"gpu.reserve": True}, {"device": "cpu"}, "needs a CUDA GPU"),
         ({}, {"external": "trainer.yaml", "size": 64}, "size does not go with"),
     ],

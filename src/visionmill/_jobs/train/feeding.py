@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from visionmill._augment import named, ops
 from visionmill._augment.op import PixelOp
 from visionmill._augment.recipe import Recipe, resolve
@@ -39,6 +41,13 @@ def training_recipe(asked: Recipe | str | None, subject: Subject) -> Recipe:
                 f"the model normalises for itself; take {last.name} out of the recipe"
             )
         recipe = Recipe([*own.ops, ops.Letterbox(size=pixels.size)], **vars(own._rules))
+    makers = [op for op in recipe._all_ops if isinstance(op, PixelOp) and op._makes]
+    for op in makers[-1:]:
+        if np.dtype(op._makes) != pixels.depth or getattr(op, "pattern", None):
+            raise RecipeError(
+                f"{op.name} makes another kind of pixels than the dataset's, on which the model is "
+                "scored and run; write them with `augment`, and train on its output"
+            )
     return recipe
 
 

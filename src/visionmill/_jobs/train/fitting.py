@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -71,6 +71,9 @@ class Fitting:
         earlier, last = ranks.from_first(self._open_run)
         side = settings.size or (max(last.record.subject.pixels.size) if last else None)
         subject = survey.subject(side or survey.usual_side())
+        if subject.pixels.depth == "uint8" and reading.pixels == "rgb" and not splits.are_jpegs():
+            # One 16-bit picture among photographs would end the run whenever it came up.
+            splits = open_splits(data, replace(reading, pixels="rgb8"), self.problems)
         recipe = training_recipe(asked_recipe, subject)
         identity = identity_of(settings, survey, subject, recipe)
         if last:
@@ -117,6 +120,9 @@ class Fitting:
         if self._folder:
             self._folder.sync()  # before any mail says that all is done
         best = best_first([*earlier, *loop.made] or [last.record])[0]
+        if best.metrics and best.metrics["map"] is None:
+            cause = "the pictures that are scored have no boxes, so the last checkpoint is the best"
+            self.problems.append(warning("no-validation", splits.reader.storage.address(), cause))
         return TrainResult(
             best.metrics or {}, splits.validated_on, best.step, loop.step, begun,
             max(0, steps - loop.step), loop.last.record.loss, subject.classes, subject.pixels.size,

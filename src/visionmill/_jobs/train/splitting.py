@@ -50,6 +50,10 @@ class Splits(NamedTuple):
     validation: Part
     validated_on: str
 
+    def are_jpegs(self) -> bool:
+        keys = self.training.keys() | self.validation.keys()
+        return all(key.lower().endswith((".jpg", ".jpeg")) for key in keys)
+
 
 def open_splits(
     data: str | os.PathLike[str], options: ReadOptions, problems: list[Problem]
@@ -67,9 +71,15 @@ def open_splits(
         training = parts.pop(name := next(iter(parts)))
         cause = f"there are no training pictures, so those of the {name} split are trained on"
         problems.append(warning("no-train-split", address, cause))
-    # A checkpoint that was picked on test pictures would make their score look too good.
-    taken = training.keys() | (parts["test"].keys() if "test" in parts else set())
-    if "val" in parts and (validation := parts["val"].without(taken)):
+    # Training on test pictures, or picking a checkpoint by them, would flatter their score.
+    tested = parts["test"].keys() if "test" in parts else set()
+    if shared := len(training.keys() & tested):
+        rest = training.without(tested)
+        outcome = "are not trained on" if rest else "there are no others, so they are trained on"
+        cause = f"{shared} training picture(s) are also in the test split, and {outcome}"
+        problems.append(warning("test-in-training", address, cause))
+        training = rest or training
+    if "val" in parts and (validation := parts["val"].without(training.keys() | tested)):
         return Splits(reader, training, validation, "val")
     cause = (
         "no picture is only in a validation split, so the metrics are of training pictures, and "

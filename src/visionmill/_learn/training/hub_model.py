@@ -79,6 +79,8 @@ class HubModel(Trainable):
 
 
 def usual_normalising(name: str) -> tuple[Sequence[float], Sequence[float]]:
+    # Of a hub that is out of reach, the processor's own error would blame the name.
+    transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     if not getattr(processor, "do_normalize", True):
         return (0.0,) * 3, (1.0,) * 3

@@ -86,6 +86,8 @@ class Loop:
             self._worked += time.perf_counter() - started
             if is_good:
                 self._after_step(dict(zip(parts, means, strict=True)), rate, is_stopped)
+            elif is_stopped and self.step > self.last.record.step:
+                self._save(is_scored=False)
             on_progress(self.step, self.steps, self.waiting)
 
     def _batches(self) -> Iterator[Batch]:

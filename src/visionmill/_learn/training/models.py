@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import timm
+from huggingface_hub.errors import LocalEntryNotFoundError
 from msgspec.structs import replace
 
 from visionmill._codecs.documents import decode_json
@@ -38,9 +39,17 @@ def new_model(
     except VisionmillError:
         raise
     except Exception as error:  # the hub, the network and each model raise their own
+        if _is_out_of_reach(error):
+            cause = (
+                "it is not in this machine's model cache, and Hugging Face cannot be reached. "
+                "Download its folder elsewhere and give that as --model, or start from random "
+                "weights, which learn far less, with --set pretrained=false and a timm name"
+            )
+            raise InputError(cause, file=settings.model, kind="no-download") from error
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
         cause = (
-            f"it cannot be loaded: {str(error).strip().partition(chr(10))[0]}. Give a timm name, "
-            "or a Hugging Face detector by its name, folder or .tar.gz, with safetensors weights"
+            f"it cannot be loaded: {reason}. Give a timm name, or a Hugging Face detector by its "
+            "name, folder or .tar.gz, with safetensors weights"
         )
         raise InputError(cause, file=settings.model, kind="bad-model") from error
 
@@ -53,6 +62,13 @@ def rebuilt_model(architecture: Architecture, subject: Subject) -> Trainable:
     from visionmill._learn.training.hub_model import HubModel
 
     return HubModel.rebuild(architecture, subject)
+
+
+def _is_out_of_reach(error: BaseException | None) -> bool:
+    """transformers wraps the hub's error in its own."""
+    return error is not None and (
+        isinstance(error, LocalEntryNotFoundError) or _is_out_of_reach(error.__cause__)
+    )
 
 
 @contextlib.contextmanager

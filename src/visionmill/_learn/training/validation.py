@@ -44,7 +44,10 @@ def validate(model: Trainable, loader: Loader, ranks: Ranks) -> Metrics:
         for row in np.flatnonzero(batch.valid):
             table = batch.instances[row]
             truth = _Objects(table.boxes, table.classes, crowd_flags(table), np.ones(len(table)))
-            pairs.append((truth, _found(boxes[row], scores[row], batch.sizes[row])))
+            plan = batch.plans[row]
+            assert plan
+            picture = plan.move_points(plan.layers()[0].support)
+            pairs.append((truth, _found(boxes[row], scores[row], picture)))
     pairs = [pair for own in ranks.gathered(pairs) for pair in own]
     if not pairs:
         return dict.fromkeys(_REPORTED)
@@ -53,9 +56,10 @@ def validate(model: Trainable, loader: Loader, ranks: Ranks) -> Metrics:
     return {name: figures[name] for name in _REPORTED}
 
 
-def _found(boxes: Array, scores: Array, size: Array) -> _Objects:
+def _found(boxes: Array, scores: Array, picture: Array) -> _Objects:
+    """picture: its corners in the letterbox. `predict` keeps nothing that lies on the padding."""
     best = candidates(np.nan_to_num(boxes), np.nan_to_num(scores), _THRESHOLDS.score)
-    inside = best.boxes.astype(np.float64).clip(0, np.tile(size, 2))
+    inside = best.boxes.astype(np.float64).clip(*np.tile([picture.min(0), picture.max(0)], 2))
     rows = np.flatnonzero((inside[:, 2:] > inside[:, :2]).all(axis=1))
     rows = rows[
         suppress(inside[rows], best.scores[rows], best.numbers[rows], _THRESHOLDS.nms, None)
