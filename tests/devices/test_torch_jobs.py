@@ -1,8 +1,10 @@
 """`augment` and `bench` with the torch backend."""
 
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from support import contents, dataset, identities, picture, run, write
 import visionmill as vm
 from visionmill._devices import jpeg
 from visionmill._devices.device import Device
+from visionmill._devices.streams import Streams
 
 each_device = pytest.mark.parametrize("device", DEVICES)
 
@@ -86,12 +89,19 @@ def test_reruns_know_the_backend(source, tmp_path, device):
     assert vm.augment(source, out, backend="cpu", **options).processed >= 4
 
 
-def test_torchvision_encodes_as_on_cuda(source, tmp_path, monkeypatch):
-    start, encode, counts = Device.__init__, jpeg.encode, []
+@pytest.fixture
+def as_on_cuda(monkeypatch):
+    start = Device.__init__
 
     def coding(self, name):
         start(self, name)
         self.codes_jpeg = jpeg.works_on(self.where)
+
+    monkeypatch.setattr(Device, "__init__", coding)
+
+
+def test_torchvision_encodes_as_on_cuda(source, tmp_path, as_on_cuda, monkeypatch):
+    encode, counts = jpeg.encode, []
 
     def scarce(pictures, quality):
         if len(pictures) > 2:
@@ -99,12 +109,42 @@ def test_torchvision_encodes_as_on_cuda(source, tmp_path, monkeypatch):
         counts.append(len(pictures))
         return encode(pictures, quality)
 
-    monkeypatch.setattr(Device, "__init__", coding)
     monkeypatch.setattr(jpeg, "encode", scarce)
     vm.augment(source, tmp_path / "cpu", n=3, size=128, workers=0)
     vm.augment(source, tmp_path / "torch", n=3, size=128, workers=0, backend="torch", device="cpu")
     assert counts == [1, 2] * 3
     assert_same_dataset(tmp_path / "torch", tmp_path / "cpu")
+
+
+def test_the_cpu_encodes_what_torchvision_refuses(source, tmp_path, as_on_cuda, monkeypatch):
+    refusing = mock.Mock(side_effect=RuntimeError("image encoding failed: 5"))
+    monkeypatch.setattr("torchvision.io.encode_jpeg", refusing)
+    options = {"n": 1, "size": 128, "workers": 0}
+    vm.augment(source, tmp_path / "cpu", **options)
+    result = vm.augment(source, tmp_path / "torch", backend="torch", device="cpu", **options)
+    assert ["nvJPEG refused" in problem.message for problem in result.problems] == [True]
+    assert_same_dataset(tmp_path / "torch", tmp_path / "cpu")
+
+
+def test_nvjpeg_never_gets_memory_of_the_stream_that_runs_kernels(monkeypatch):
+    """torch takes a tensor's memory from the current stream, where it may only just be freed."""
+    current, seen = [], []
+
+    @contextlib.contextmanager
+    def stream(chosen):
+        current.append(chosen)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: mock.Mock())
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "stream", stream)
+    streams = Streams(torch.device("cuda", 0))
+    with streams.working():
+        (side,) = current
+        streams.decoded(lambda: seen.append(current[-1]) or [])
+        streams.encoded(lambda: seen.append(current[-1]) or side.synchronize.assert_called_once())
+    assert len(seen) == 2 and side not in seen
 
 
 def test_an_op_on_the_cpu_is_one_problem(source, tmp_path):
@@ -129,7 +169,7 @@ def test_bench(source, device):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_cuda_where_there_is_none(source, tmp_path):
-    done = run("augment", source, tmp_path / "out", "--device", "cuda")
+    done = run("augment", source, tmp_path / "out", "--backend", "torch", "--device", "cuda")
     assert done.returncode == 2 and "finds no CUDA device" in done.stderr
     assert not (tmp_path / "out").exists()
 

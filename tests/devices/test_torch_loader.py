@@ -2,16 +2,17 @@
 
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 import torch
-from device_support import DEVICES, assert_alike, batches, pairs, photos, picture
+from device_support import DEVICES, assert_alike, batches, cases, pairs, photos, picture
 from PIL import Image
 from support import ROW, encoded, write
 
 import visionmill as vm
-from visionmill._devices import choosing, jpeg
+from visionmill._devices import choosing, jpeg, portable
 from visionmill._devices.device import Device
 from visionmill._loading.batch import on_host
 from visionmill._loading.tensors import _each_leaf
@@ -142,6 +143,41 @@ def test_files_that_the_device_refuses(tmp_path, decoded, monkeypatch, device):
     assert_alike(made, batches(data, SMALL, skip_bad=True), **DECODED[device])
     with pytest.raises(vm.InputError, match=r"broken\.jpg"):
         batches(data, SMALL, device, subset=[0, 2])
+
+
+@each_device
+def test_damage_in_the_middle_of_a_file_is_found(tmp_path, decoded, device):
+    """torchvision's decoders paint what is missing grey, and the labels would stay."""
+    whole = photo(0)
+    data = folder(tmp_path, {"a": photo(1), "hole": whole[:1500] + whole[-1500:]})
+    (batch,) = batches(data, SMALL, device, batch_size=2, shuffle=False, skip_bad=True)
+    assert (batch.keys, decoded) == (["images/a.jpg", ""], ["a"])
+    with pytest.raises(vm.InputError, match=r"hole\.jpg.*damaged"):
+        batches(data, SMALL, device)
+
+
+def test_a_device_like_mps_is_used_only_by_the_loop(tmp_path, monkeypatch):
+    data = folder(tmp_path, {"cut": photo(0)[:-900]} | {f"p{n}": photo(n) for n in range(4)})
+    options = {"batch_size": 2, "workers": 2, "skip_bad": True}
+    due, run, threads = batches(data, SMALL, "cpu", 2, **options), portable.run, set()
+    monkeypatch.setattr(portable, "run", lambda *a: (threads.add(threading.get_ident()), run(*a)))
+    with vm.Loader(data, SMALL, backend="torch", device="cpu", **options) as loader:
+        loader._device.streams.is_one_at_a_time = True
+        assert_alike([*loader, *loader], due, **EXACT)
+    assert threads == {threading.get_ident()}
+
+
+@pytest.mark.slow  # the meta device loads much of torch's compiler
+@pytest.mark.parametrize("name", [*cases(), "flow", "stereo"])
+def test_nothing_stays_on_the_host_or_is_read_back(name, monkeypatch):
+    """Tensors on the meta device have no values, and do not mix with the CPU's."""
+    monkeypatch.setattr("visionmill._devices.device._found", lambda _: torch.device("meta"))
+    kind = {"flow": "flow", "stereo": "disparity"}.get(name)
+    data, steps, options = cases().get(name) or (pairs(kind), None, {})
+    recipe = vm.Recipe(steps) if steps else vm.Recipe.named(name, size=40)
+    (batch,) = batches(data, recipe, "cpu", **options)
+    assert all(view.images.is_meta for view in batch.views.values())
+    assert all(link.values.is_meta for link in batch.links.values())
 
 
 @each_device

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import zlib
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -36,7 +37,7 @@ class Device:
         self.where = _found(name)
         self.streams = Streams(self.where)
         self._notes: dict[str, bool] = {}
-        self._refused: set[tuple[str, int]] = set()
+        self._takes: dict[int, bool] = {}
         self._most = 1 << 30  # pieces at a time
         self._bank: Tensor | None = None
         self._lock = threading.Lock()
@@ -62,13 +63,12 @@ class Device:
         return new
 
     def takes(self, pixels: object) -> bool:
-        """Whether a picture may be left for it to decode."""
-        return (
-            self.codes_jpeg
-            and isinstance(pixels, EncodedPicture)
-            and jpeg.is_plain(pixels)
-            and _name_of(pixels) not in self._refused
-        )
+        """Whether a picture may be left for it to decode. The CPU looks through each file once."""
+        if not (self.codes_jpeg and isinstance(pixels, EncodedPicture) and jpeg.is_plain(pixels)):
+            return False
+        if (name := _name_of(pixels)) not in self._takes:
+            self._takes.setdefault(name, jpeg.is_sound(pixels))
+        return self._takes[name]
 
     def stack(
         self,
@@ -167,7 +167,7 @@ class Device:
         decoded = self.streams.decoded(lambda: jpeg.decode(pictures, self.where))
         refused = {_name_of(p) for p, each in zip(pictures, decoded, strict=True) if each is None}
         if refused:
-            self._refused |= refused
+            self._takes.update(dict.fromkeys(refused, False))
             raise Refused
         return decoded
 
@@ -190,8 +190,9 @@ class Device:
             self.note(f"Triton does not work here ({error}), so slower torch ops do the pixels")
 
 
-def _name_of(picture: EncodedPicture) -> tuple[str, int]:
-    return picture.file, len(picture.content)
+def _name_of(picture: EncodedPicture) -> int:
+    """By content: a file may be edited, and the pictures of a pack or a TFRecord share theirs."""
+    return len(picture.content) << 32 | zlib.crc32(picture.content)
 
 
 def _found(name: Any) -> torch.device:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -58,11 +59,14 @@ def _made_together(
         with device.streams.working():
             stack = device.stack(pictures, (width, height), bands, dtype)
             if quality and device.codes_jpeg and bands == 3 and dtype == np.uint8:
-                return jpeg.encode([stack[place] for place in places], quality)
+                planes = [stack[place].permute(2, 0, 1).contiguous() for place in places]
+                if files := device.streams.encoded(partial(jpeg.encode, planes, quality)):
+                    return files
+                device.note("nvJPEG refused some pictures, so the CPU encoded those")
             arrays = stack.cpu().numpy()
             return [np.ascontiguousarray(arrays[place]) for place in places]
     except OutOfMemory as error:
-        stack = None
+        stack, planes = None, []
         if len(pictures) == 1:
             raise device.out_of_memory(1, (width, height)) from error
     halves = pictures[: len(pictures) // 2], pictures[len(pictures) // 2 :]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+import threading
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
+import simplejpeg
 import torch
 from torch import Tensor
 
@@ -17,6 +19,7 @@ from visionmill._devices.table import Compressed
 _BASELINE, _SCAN, _ADOBE = 0xC0, 0xDA, 0xEE
 # After a frame's size: three components, numbered as JFIF numbers Y, Cb and Cr.
 _YCBCR = re.compile(rb"\x03\x01..\x02..\x03", re.DOTALL)
+_encoding = threading.Lock()
 
 
 def works_on(device: torch.device) -> bool:
@@ -46,13 +49,24 @@ def is_plain(picture: EncodedPicture) -> bool:
     return False
 
 
+def is_sound(picture: EncodedPicture) -> bool:
+    """Whether libjpeg reads every block without a warning. nvJPEG may paint over damage.
+
+    Grey at an eighth of the size leaves it little to do but read them.
+    """
+    try:
+        simplejpeg.decode_jpeg(picture.content, "GRAY", min_height=1, min_width=1, strict=True)
+    except ValueError:
+        return False
+    return True
+
+
 def decode(pictures: Sequence[EncodedPicture], device: torch.device) -> list[Tensor | None]:
     """`3 x H x W` as stored, or None for each file that is refused."""
     try:
         decoded = _decode([picture.content for picture in pictures], device)
     except RuntimeError as error:  # one file fails them all
-        if "out of memory" in str(error):  # torchvision wraps torch's own error in a plain one
-            raise torch.cuda.OutOfMemoryError(str(error)) from error
+        _raise_if_out_of_memory(error)
         return [None] if len(pictures) == 1 else [decode([p], device)[0] for p in pictures]
     return [
         planes if planes.shape == (3, *picture.stored_size[::-1]) else None
@@ -78,22 +92,26 @@ def as_source(planes: Tensor, source: Compressed) -> Tensor:
     return planes[:, top:bottom, left:right].permute(1, 2, 0)
 
 
-def encode(pictures: Sequence[Tensor], quality: int) -> list[bytes]:
-    """From `H x W x 3` uint8."""
+def encode(pictures: list[Tensor], quality: int) -> list[bytes]:
+    """From contiguous `3 x H x W` uint8 that is finished. No files, if the encoder refuses any."""
     from torchvision.io import encode_jpeg
 
-    planes = [picture.permute(2, 0, 1).contiguous() for picture in pictures]
-    # nvJPEG works on streams of its own, and not every release orders them against the caller's.
-    _wait_for(planes[0].device)
-    files = encode_jpeg(planes, quality)
-    _wait_for(planes[0].device)
-    parts = torch.cat(files).cpu().split([len(file) for file in files])
-    return [part.numpy().tobytes() for part in parts]
+    # Some releases return while the one encoder still copies its last file, on another stream.
+    with _encoding:
+        try:
+            files = encode_jpeg(pictures, quality)
+        except RuntimeError as error:
+            _raise_if_out_of_memory(error)
+            return []
+        finally:
+            if pictures[0].is_cuda:
+                torch.cuda.synchronize(pictures[0].device)
+    return [file.cpu().numpy().tobytes() for file in files]
 
 
-def _wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+def _raise_if_out_of_memory(error: RuntimeError) -> None:
+    if "out of memory" in str(error):  # torchvision wraps torch's own error in a plain one
+        raise torch.cuda.OutOfMemoryError(str(error)) from error
 
 
 def _decode(contents: list[bytes], device: torch.device) -> list[Tensor]:

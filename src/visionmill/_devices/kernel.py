@@ -233,7 +233,7 @@ def _depth(along):
 @triton.jit
 def _unprocess(n, r, g, b):
     top = tl.load(n)
-    r, g, b = _light(r / top), _light(g / top), _light(b / top)
+    r, g, b = _light(r, top), _light(g, top), _light(b, top)
     r, g, b = _mixed(n + 1, r, g, b), _mixed(n + 4, r, g, b), _mixed(n + 7, r, g, b)
     over = tl.maximum((r + g + b) / 3 - HIGHLIGHT, 0.0) / (1 - HIGHLIGHT)
     share, brightness = over * over, tl.load(n + 13)
@@ -244,9 +244,10 @@ def _unprocess(n, r, g, b):
 
 
 @triton.jit
-def _light(shown):
+def _light(levels, top):
     """Solves 3 t^2 - 2 t^3 = shown by iteration, since Triton's own language has no arcsine."""
-    shown = _clamp(shown, 0.0, 1.0)
+    # On a GPU, `/` is approximate, and at white this curve makes a level of the last bit.
+    shown = _clamp(tl.div_rn(levels, tl.zeros_like(levels) + top), 0.0, 1.0)
     low = tl.minimum(shown, 1 - shown)
     t = low
     for _ in tl.static_range(9):

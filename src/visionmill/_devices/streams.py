@@ -1,8 +1,9 @@
-"""Getting work to a device and results to their user. Only CUDA needs more than a plain call."""
+"""Getting work to a device and results to their user. Only a GPU needs more than a plain call."""
 
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,23 +13,31 @@ from torch import Tensor
 
 from visionmill._runtime.arrays import Array
 
+_on_mps = threading.RLock()
+
 
 def torch_type(dtype: np.dtype[Any]) -> Any:
     return getattr(torch, dtype.name)
 
 
 class Streams:
-    """Any thread may use it."""
+    """Any thread may use it.
+
+    is_one_at_a_time: torch's MPS ends the process when two threads give it work at once.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._is_cuda = device, device.type == "cuda"
+        self.is_one_at_a_time = device.type == "mps"
         self._last_mark: Any = None
         if self._is_cuda:
-            self._side, self._decoding = torch.cuda.Stream(device), torch.cuda.Stream(device)
+            self._side, self._coding = torch.cuda.Stream(device), torch.cuda.Stream(device)
 
     def working(self) -> contextlib.AbstractContextManager[Any]:
         """Within this, work goes to a side stream, and overlaps with a trainer's."""
         stack = contextlib.ExitStack()
+        if self.is_one_at_a_time:
+            stack.enter_context(_on_mps)
         if self._is_cuda:
             stack.enter_context(torch.cuda.device(self._device))  # Triton launches on the current
             stack.enter_context(torch.cuda.stream(self._side))
@@ -52,14 +61,22 @@ class Streams:
         """
         if not self._is_cuda:
             return decode()
-        self._decoding.synchronize()  # idle, unless torch's pool gave it to someone else too
-        with torch.cuda.stream(self._decoding):
+        self._coding.synchronize()  # idle, unless torch's pool gave it to someone else too
+        with torch.cuda.stream(self._coding):
             pictures = decode()
-        self._side.wait_stream(self._decoding)
+        self._side.wait_stream(self._coding)
         for picture in pictures:
             if picture is not None:
                 picture.record_stream(self._side)
         return pictures
+
+    def encoded(self, encode: Callable[[], list[bytes]]) -> list[bytes]:
+        """As in `decoded`: a block of the side stream may still await another thread's kernel."""
+        if not self._is_cuda:
+            return encode()
+        self._side.synchronize()
+        with torch.cuda.stream(self._coding):
+            return encode()
 
     def mark(self) -> Any:
         """The end of the work given so far. The host stays at most one mark ahead of the device."""

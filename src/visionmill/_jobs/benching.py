@@ -46,7 +46,7 @@ def bench(
     workers: int | None = None,
     cache: CacheKind | None = "auto",
     seconds: float = 3.0,
-    backend: Backend = "auto",
+    backend: Backend = "cpu",
     device: str | None = None,
     **reading: Any,
 ) -> BenchResult:

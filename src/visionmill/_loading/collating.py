@@ -38,6 +38,8 @@ class _Made(NamedTuple):
 class Collator:
     """Each view and each link fills a stack of its own; a window's past frames share one."""
 
+    finishes_in_the_loop = False  # in the thread that takes the batch, and not in a worker
+
     def __init__(self, count: int, shape: Shape, blocks: Blocks) -> None:
         self._shape, self._blocks = shape, blocks
         self._made: list[_Made | None] = [None] * count

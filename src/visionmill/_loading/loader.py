@@ -40,6 +40,7 @@ class Loader:
     """Batches of augmented samples. One pass is one epoch, and the next pass is the next.
 
     A batch depends on the data, the recipe, `seed` and the position; never on workers or cache.
+    One exception: on CUDA, `memory` and `disk` hold libjpeg's pixels, a few levels from nvJPEG's.
 
     data: a dataset, a list of datasets, or any object with `len` whose items are samples.
     recipe: a `Recipe`, its name or its file; None leaves the samples as they are.

@@ -54,6 +54,7 @@ class DeviceCollator(Collator):
     def __init__(self, count: int, shape: Shape, blocks: Blocks, device: Device) -> None:
         super().__init__(count, shape, blocks)
         self._device = device
+        self.finishes_in_the_loop = device.streams.is_one_at_a_time  # the trainer uses it there
         self._tensors: list[Any] = []
 
     def finish(self, epoch: int) -> Batch:

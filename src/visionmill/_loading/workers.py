@@ -49,14 +49,8 @@ class Job:
             self._left -= 1
             if self._left:
                 return
-        try:
-            while not self._finishes():
-                self._collator, self._errors = self._collator.anew(), {}
-                self.traces = []
-                for again in self.tasks:
-                    self._make(again)
-        except BaseException as error:
-            self._fail(-1, error)
+        if not self._collator.finishes_in_the_loop:
+            self._complete()
         trace.watch.switch("collate")
         self.done.set()
 
@@ -69,12 +63,14 @@ class Job:
 
     def hand_over(self) -> Batch:
         """The result, ready for use in this thread."""
+        if self._collator.finishes_in_the_loop:
+            self._complete()
         batch = self.result()
         self._collator.hand_over()
         return batch
 
     def is_stale(self) -> bool:
-        return self._batch is None or any(map(self._maker.is_stale, self.traces))
+        return bool(self._errors) or any(map(self._maker.is_stale, self.traces))
 
     def _make(self, row: int) -> Trace:
         trace = Trace()
@@ -88,6 +84,16 @@ class Job:
             self._fail(row, error)
         trace.watch.switch("collate")
         return trace
+
+    def _complete(self) -> None:
+        try:
+            while not self._finishes():
+                self._collator, self._errors = self._collator.anew(), {}
+                self.traces = []
+                for again in self.tasks:
+                    self._make(again)
+        except BaseException as error:
+            self._fail(-1, error)
 
     def _finishes(self) -> bool:
         try:
