@@ -167,6 +167,13 @@ def test_bench(source, device):
     assert result.cached.samples > 0
 
 
+@pytest.mark.filterwarnings("ignore::visionmill.VisionmillWarning")  # as the command does
+def test_bench_names_an_op_on_the_cpu(source):
+    recipe = vm.Recipe([vm.ops.GaussianBlur()])
+    (problem,) = vm.bench(source, recipe=recipe, seconds=0, backend="torch", device="cpu").problems
+    assert problem.kind == "backend" and "gaussian_blur" in problem.message
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_cuda_where_there_is_none(source, tmp_path):
     done = run("augment", source, tmp_path / "out", "--backend", "torch", "--device", "cuda")

@@ -55,6 +55,10 @@ class Device:
         with self._lock:
             self._notes.setdefault(message, False)
 
+    def notes(self) -> list[str]:
+        with self._lock:
+            return list(self._notes)
+
     def new_notes(self) -> list[str]:
         """Each is given once."""
         with self._lock:

@@ -14,7 +14,7 @@ from visionmill._formats import dataset
 from visionmill._loading.loader import Loader
 from visionmill._loading.options import CacheKind
 from visionmill._loading.stats import Stats
-from visionmill._runtime.errors import Problem, UsageError, excerpt
+from visionmill._runtime.errors import Problem, UsageError, excerpt, warning
 
 _MOST_SAMPLES = 512  # few enough to be cached within the time
 
@@ -73,7 +73,9 @@ def bench(
             problems = problems + warm.stats(reset=True).problems
             cached = _timed(warm, seconds)
             advice = _on_the_whole_set(cached, len(data) / len(subset), warm._cache)
-    problems = list(dict.fromkeys([*data.problems, *problems]))
+    notes = [note for each in (cold, warm) if each._device for note in each._device.notes()]
+    problems = [*data.problems, *problems, *(warning("backend", "", note) for note in notes)]
+    problems = list(dict.fromkeys(problems))
     advice += (cached or uncached).advice
     return BenchResult(len(subset), len(data), uncached, cached, advice, problems, *used)
 
