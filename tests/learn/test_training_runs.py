@@ -1,6 +1,7 @@
 """Runs: resuming, ranks, the guard, and what is refused."""
 
 import json
+import logging
 import os
 import shutil
 import signal
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import cv2
@@ -30,6 +32,7 @@ from training_support import (
 import visionmill as vm
 from visionmill._learn.tools.guard import LossGuard
 from visionmill._learn.training.checkpoints import Shelf, best_first
+from visionmill._learn.training.journal import open_journal
 from visionmill._runtime.storage import open_storage
 
 EVERY = {"checkpoint_every": 4, "validate_every": 4, "batch_size": 4}
@@ -78,6 +81,13 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(data, unbroken, t
     assert [each.step for each in board.Scalars("loss/total")] == list(range(1, 11))
     assert [each.step for each in board.Scalars("val/map50")] == [4, 8, 10]
     assert (tmp_path / "train.log").read_text().count("Step 5 of 10") == 2
+
+
+def test_a_new_event_file_sorts_after_one_of_the_same_second(tmp_path):
+    (folder := tmp_path / "tensorboard").mkdir()
+    (earlier := folder / f"events.out.tfevents.{int(time.time())}.~host.9.0").touch()
+    with open_journal(logging.getLogger(), tmp_path, 0):
+        assert max(folder.iterdir()) != earlier
 
 
 def test_a_stop_saves_where_it_is(data, unbroken, tmp_path):

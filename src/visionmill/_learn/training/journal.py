@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,9 @@ def open_journal(log: logging.Logger, run: Path | None, step: int) -> Iterator[J
     if run is None:
         yield Journal(log)
         return
+    # It reads files in the order of their names, which tell the time only to the second.
+    while any((run / BOARD_FOLDER).glob(f"events.out.tfevents.{int(time.time()):010}.*")):
+        time.sleep(0.02)
     with SummaryWriter(str(run / BOARD_FOLDER), purge_step=step + 1, flush_secs=10) as writer:
         yield Journal(log, writer)
 
