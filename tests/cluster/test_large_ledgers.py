@@ -7,11 +7,12 @@ from support import contents, dataset
 
 import visionmill as vm
 from visionmill._jobs.output import ledger
-from visionmill._runtime.storage import open_storage
+from visionmill._runtime.storage import local, open_storage
 
 
 def test_a_ledger_is_written_and_folded_in_bounded_segments(tmp_path, monkeypatch):
     monkeypatch.setattr(ledger, "ROWS_A_SEGMENT", 2)
+    monkeypatch.setattr(local, "_FINE_TICK_NS", 0)  # or the rerun records new stamps
     source, out = dataset(tmp_path / "in", train=40, size=(16, 16)), tmp_path / "out"
     assert vm.augment(source, out, n=0, workers=1).processed == 41
     made, segments = contents(out), sorted(out.glob(".visionmill/ledger/*"))
