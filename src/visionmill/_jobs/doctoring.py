@@ -40,7 +40,6 @@ _EXTRAS = {
         "nvidia-ml-py",
         "onnx",
         "onnxruntime",
-        "onnxscript",
         "safetensors",
         "tensorboard",
         "timm",

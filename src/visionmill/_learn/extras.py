@@ -7,10 +7,15 @@ from typing import Any
 
 from visionmill._runtime.extras import import_extra
 
-# Each is read once, when its package is imported.
-_QUIET = {"predict": "ORT_DISABLE_TELEMETRY", "hf": "HF_HUB_DISABLE_TELEMETRY"}
+# Telemetry is settled when a package is imported. For a model without safetensors, transformers
+# would have a bot convert it and open a pull request on its repository.
+_QUIET = {
+    "predict": ["ORT_DISABLE_TELEMETRY"],
+    "hf": ["HF_HUB_DISABLE_TELEMETRY", "DISABLE_SAFETENSORS_CONVERSION"],
+}
 
 
 def optional_package(name: str, extra: str) -> Any:
-    os.environ.setdefault(_QUIET[extra], "1")
+    for variable in _QUIET[extra]:
+        os.environ.setdefault(variable, "1")
     return import_extra(name, extra, "this")
