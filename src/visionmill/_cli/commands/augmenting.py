@@ -45,7 +45,7 @@ def augment(
     npy: Annotated[bool, Option("--npy", help="Write RAW as float32 .npy, not PNG.")] = False,
     strict: Strict = False,
     plugins: Plugins = None,
-    backend: Backend = "auto",
+    backend: Backend = "cpu",
     device: BackendDevice = None,
     executor: Executor = "auto",
     address: Address = None,

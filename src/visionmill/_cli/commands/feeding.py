@@ -30,7 +30,7 @@ def bench(
     workers: Workers = None,
     cache: Annotated[str, Option(metavar="auto|disk|none", help="The cache to time.")] = "auto",
     seconds: Annotated[float, Option(help="How long to time, without the cache and with.")] = 3,
-    backend: Backend = "auto",
+    backend: Backend = "cpu",
     device: BackendDevice = None,
     plugins: Plugins = None,
     json: Json = False,

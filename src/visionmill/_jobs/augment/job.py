@@ -47,7 +47,7 @@ def augment(
     to: str | None = None,
     npy: bool = False,
     strict: bool = False,
-    backend: str = "auto",
+    backend: str = "cpu",
     device: str | None = None,
     executor: str = "auto",
     address: str | None = None,
