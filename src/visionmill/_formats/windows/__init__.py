@@ -32,10 +32,6 @@ def is_windows(source: Source) -> bool:
     return storage.stamp(MARK) is not None
 
 
-def holds_windows(address: str | os.PathLike[str]) -> bool:
-    return is_windows(open_source(os.fspath(address), ReadOptions()))
-
-
 def refuse_windows(source: Source) -> None:
     if is_windows(source):
         raise not_pictures(source.storage.address())
