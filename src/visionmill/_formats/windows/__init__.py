@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 
-from visionmill._formats.base import ReadOptions
-from visionmill._formats.source import Source, open_source
+from visionmill._formats.source import Source
 from visionmill._runtime.errors import UsageError
 from visionmill._runtime.storage import STATE_FOLDER
 
