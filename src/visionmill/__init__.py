@@ -34,9 +34,9 @@ if _TYPE_CHECKING:
     from visionmill._jobs.predict.job import predict as predict
     from visionmill._jobs.previewing import preview as preview
     from visionmill._jobs.split.job import split as split
-    from visionmill._jobs.windows.job import windows as windows
     from visionmill._jobs.train.export import export as export
     from visionmill._jobs.train.job import train as train
+    from visionmill._jobs.windows.job import windows as windows
     from visionmill._loading.batch import Batch as Batch
     from visionmill._loading.loader import Loader as Loader
     from visionmill._loading.replay.pool import ReplayPool as ReplayPool

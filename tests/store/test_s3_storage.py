@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import pickle
+import re
 import subprocess
 import sys
 import threading
@@ -124,6 +125,27 @@ def test_reading_commands(source, bucket):
         vm.convert(source[1], f"{source[1]}/images/x", to="coco")
     with pytest.raises(vm.InputError, match="labels are in"):
         vm.open(f"{source[1]}/images")
+
+
+@pytest.mark.parametrize("job", ["augment", "convert", "pack"])
+def test_a_rerun_on_voc_asks_only_for_changed_label_files(
+    bucket, server, tmp_path, monkeypatch, job
+):
+    # Telling the format reads a sample of the files, which here must be fewer than all.
+    monkeypatch.setattr("visionmill._formats.source._SAMPLED", 1)
+    monkeypatch.setattr("visionmill._formats.source._FEW_IN_A_FOLDER", 0)
+    vm.convert(dataset(tmp_path / "yolo", train=8), src := f"s3://{bucket.name}/voc", to="voc")
+    JOBS[job](src, out := f"s3://{bucket.name}/out")
+    server.requests.clear()
+    assert JOBS[job](src, out).processed == 0
+    labels = [
+        each.key for each in bucket.objects.filter(Prefix="voc/") if each.key.endswith(".xml")
+    ]
+    read = {path for _, path in server.requests if path.endswith(".xml")}
+    assert len(read) <= 2 < 8 <= len(labels)
+    edited = bucket.Object(labels[3])
+    edited.put(Body=re.sub(rb"<name>\w+", b"<name>zebra", edited.get()["Body"].read()))
+    assert JOBS[job](src, out).processed and "zebra" in vm.open(out).classes
 
 
 def test_a_rerun_reads_no_picture_yet_notices_an_edit(source, bucket, server, monkeypatch):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypedDict,
 
 from visionmill._codecs.levels import RawReading
 from visionmill._codecs.pictures import AbsentPicture, EncodedPicture, PixelMode
+from visionmill._formats.label_copies import LabelCopies
 from visionmill._model.sample import Sample
 from visionmill._runtime.errors import Problem, UsageError, suggest
 from visionmill._runtime.storage import Storage
@@ -50,6 +51,7 @@ class ReadOptions:
     images: str | os.PathLike[str] | None = None
     voc_origin: int = 1
     still_arriving: bool = False  # so what is missing may yet come
+    copies: LabelCopies = field(default_factory=LabelCopies, repr=False, compare=False)
     raw: bool = False
     bayer: str | None = None
     black_level: float | None = None

@@ -87,10 +87,14 @@ class PerPictureReader(AnnotationReader):
 
     def _scan(self, source: Source, census: Census) -> Iterator[LabelFile]:
         homes, unsure = set(), []
-        for key in source.label_files(*self.extensions):
+        keys = source.label_files(*self.extensions)
+        contents = source.options.copies.read_each(source.storage, keys, MAX_LABEL_BYTES)
+        for key, content in zip(keys, contents, strict=True):
+            if content is None:
+                unsure.append((key, False))
+                continue
             is_ours = False
             try:
-                content = source.read(key)
                 ends = content[:_SIGNATURE_BYTES] + content[_SIGNATURE_BYTES:][-_SIGNATURE_BYTES:]
                 if is_ours := bool(self.signature.search(plain_head(ends))):
                     homes.add(_folder_name(key))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-
 from visionmill._formats.source import Source
 from visionmill._runtime.errors import UsageError
 from visionmill._runtime.storage import STATE_FOLDER

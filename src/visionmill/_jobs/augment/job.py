@@ -14,6 +14,7 @@ from visionmill._augment.recipe import Recipe, resolve
 from visionmill._devices.choosing import choose
 from visionmill._formats.base import Reader, Reading, ReadOptions
 from visionmill._formats.dataset import holds_pairs, open_reader, require_pictures
+from visionmill._formats.label_copies import LabelCopies
 from visionmill._formats.pairs.reader import PairReader
 from visionmill._formats.registry import format_name
 from visionmill._jobs.augment.remarks import remarks
@@ -74,7 +75,7 @@ def augment(
         whole_number("seed", seed, -(2**63), 2**64),
         whole_number("quality", quality, 1, 100),
         to and format_name(to),
-        ReadOptions(**reading, still_arriving=watch),
+        ReadOptions(**reading, still_arriving=watch, copies=LabelCopies(out)),
         npy=bool(npy),
         device=choose(backend, device),
     )
@@ -115,6 +116,7 @@ def augment(
             result = watcher.watch(open_source, reader.storage.location(), output.root, interval)
         else:
             result = run.once(reader, writer)
+    settings.options.copies.keep()
     result.problems += remarks(reader, writer, run.totals)
     if settings.device:
         result.problems += [warning("backend", "", note) for note in settings.device.new_notes()]

@@ -15,6 +15,7 @@ from visionmill._formats import window_arrays
 from visionmill._formats.base import Loaded, Reader, Reading, ReadOptions, Task
 from visionmill._formats.dataset import open_reader, require_samples
 from visionmill._formats.fitting import Labelled
+from visionmill._formats.label_copies import LabelCopies
 from visionmill._formats.registry import format_name
 from visionmill._formats.writing import Writer
 from visionmill._jobs.convert.classes import ClassChanges
@@ -102,7 +103,7 @@ def convert(
         if rename or drop or classes or gzip or shards != 1:
             raise UsageError("--to npz has no classes, shards or gzip; leave those options out")
         return convert_to_arrays(sources, out, stop, on_progress)
-    to, options = format_name(to), ReadOptions(**reading)
+    to, options = format_name(to), ReadOptions(**reading, copies=LabelCopies(out))
     if to != "tfrecord" and (gzip or shards != 1):
         raise UsageError("shards and gzip are for --to tfrecord")
     readers = [open_reader(source, options) for source in sources]
@@ -116,6 +117,7 @@ def convert(
         readers, out, copying, changes=changes, strict=strict, prune=prune, workers=workers,
         executor=executor, address=address, stop=stop, on_progress=on_progress,
     )  # fmt: skip
+    options.copies.keep()
     result.seconds = time.perf_counter() - started
     return result
 

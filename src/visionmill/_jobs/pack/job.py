@@ -12,6 +12,7 @@ from typing import Any, Unpack
 
 from visionmill._formats.base import Catalogue, Reading, ReadOptions
 from visionmill._formats.dataset import Dataset
+from visionmill._formats.label_copies import LabelCopies
 from visionmill._formats.pack.index import arrow
 from visionmill._formats.pack.manifest import Manifest
 from visionmill._formats.splits import in_usual_order
@@ -93,7 +94,8 @@ def pack(
         raise UsageError(f"shard_mb must be above 0 and at most 4000, not {shard_mb!r}")
     arrow()
     workforce, output = make_executor(executor, workers, address), open_storage(out)
-    origin = open_origin(src, classes, ReadOptions(**reading))
+    options = ReadOptions(**reading, copies=LabelCopies(out))
+    origin = open_origin(src, classes, options)
     if origin.reader:
         check_apart(origin.reader, output)
     if decoded and not origin.has_pictures:
@@ -118,6 +120,7 @@ def pack(
                 raise InputError(cause, file=output.address(), kind=first.kind)
             manifest = _manifest(update, catalogue)
             shelf.publish(manifest, update.proofs)
+    options.copies.keep()
     shards = manifest.shards if manifest else []
     splits: Counter[str] = Counter()
     for shard in shards:

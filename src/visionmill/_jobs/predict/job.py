@@ -14,6 +14,7 @@ import numpy as np
 from visionmill._codecs.pictures import encode_picture, file_type_of_name
 from visionmill._formats.base import Catalogue, Reader, Reading, ReadOptions
 from visionmill._formats.dataset import open_reader, require_pictures
+from visionmill._formats.label_copies import LabelCopies
 from visionmill._formats.registry import format_name
 from visionmill._jobs.convert.job import Copying
 from visionmill._jobs.placement import check_apart
@@ -85,7 +86,10 @@ def predict(
     """
     started = time.perf_counter()
     options = SceneOptions(size, stride, merge, bands, gsd, statistics, overview, keep_crs or None)
-    format, read_options = _format_of(os.fspath(out), to), ReadOptions(**reading)
+    format, read_options = (
+        _format_of(os.fspath(out), to),
+        ReadOptions(**reading, copies=LabelCopies(out)),
+    )
     file = File.at(src) if is_scene_file(src) and open_storage(src).kind() != "folder" else None
     for_scenes = options.given + [format] * (format in MAP_FORMATS)
     if for_scenes and (whole or not file):
@@ -126,6 +130,7 @@ def predict(
         predicted = Predicted(source, entries, detector, thresholds, batch_size)
         batches = InBatches(workforce, batch_size) if is_cluster(workforce) else predicted
         writing.dataset(predicted, batches)
+        read_options.copies.keep()
     result.seconds = time.perf_counter() - started
     return result
 
