@@ -32,6 +32,10 @@ bench: .venv/installed-dev .venv-peers/installed
 	$(BIN)/python benchmarks/pool.py
 	$(BIN)/python benchmarks/flow.py
 	$(BIN)/python benchmarks/windows.py
+	$(BIN)/python benchmarks/train.py bccd
+	$(BIN)/python benchmarks/train.py augmentation
+	$(BIN)/python benchmarks/cluster.py overhead
+	$(BIN)/python benchmarks/cluster.py driver
 	$(BIN)/python benchmarks/chip.py
 	$(BIN)/python benchmarks/predict.py sahi --python .venv-peers/bin/python
 	$(BIN)/python benchmarks/predict.py scale
