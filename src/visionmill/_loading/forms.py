@@ -72,7 +72,7 @@ def _detr(batch: Batch, masks: bool) -> dict[str, Any]:
         pixel_mask[at, :height, :width] = 1
         label = {
             "class_labels": batch.classes[objects],
-            "boxes": _centres_and_sizes(batch.boxes[objects], width, height),
+            "boxes": centres_and_sizes(batch.boxes[objects], width, height),
             "size": np.array((height, width), np.int64),
         }
         labels.append(
@@ -88,7 +88,7 @@ def _yolo(batch: Batch, masks: bool) -> dict[str, Array]:
         "img": _planar(batch),
         "batch_idx": np.nonzero(present)[0].astype(np.float32),
         "cls": batch.classes[present][:, None].astype(np.float32),
-        "bboxes": _centres_and_sizes(batch.boxes[present], *batch._frame),
+        "bboxes": centres_and_sizes(batch.boxes[present], *batch._frame),
     }
     if batch.keypoints is not None:
         table["keypoints"] = batch.keypoints[present] / np.array([width, height, 1], np.float32)
@@ -136,7 +136,7 @@ def _coco_columns(batch: Batch, at: int) -> dict[str, Array]:
     return {"area": sides.prod(axis=1), "iscrowd": crowd_flags(table).astype(np.int64)}
 
 
-def _centres_and_sizes(boxes: Array, width: int, height: int) -> Array:
+def centres_and_sizes(boxes: Array, width: int, height: int) -> Array:
     low, high = boxes[:, :2], boxes[:, 2:]
     frame = np.array([width, height] * 2, np.float32)
     return np.asarray(np.concatenate([(low + high) / 2, high - low], axis=1) / frame)

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from typing import Annotated, Any, Literal
 
-import google_crc32c
 import msgspec
 from msgspec import Meta, Struct
 
 from visionmill._formats.base import MAX_CLASSES, Catalogue
 from visionmill._formats.pack import MANIFEST, SHARD_NAME, UNFINISHED
-from visionmill._formats.pack.values import MALFORMED, dumps, loads, to_plain
-from visionmill._runtime.errors import InputError, UsageError
-from visionmill._runtime.storage import Storage, read_whole
+from visionmill._formats.pack.checked_json import encode_checked, read_checked
+from visionmill._formats.pack.values import dumps, loads, to_plain
+from visionmill._runtime.errors import InputError
+from visionmill._runtime.storage import Storage
 
 PACK_VERSION = 2  # version 1 had no links, cameras or sensors
-_MAX_BYTES = 256 << 20
 _Count = Annotated[int, Meta(ge=0, lt=2**62)]
 
 
@@ -65,28 +63,23 @@ class Manifest(Struct, frozen=True):
             "index": msgspec.to_builtins(self.index),
             "shards": msgspec.to_builtins(self.shards),
         }
-        return json.dumps(body | {"checksum": _checksum(body)}, indent=1).encode() + b"\n"
+        return encode_checked(body)
 
 
 def read_manifest(storage: Storage) -> Manifest:
     file = storage.address(MANIFEST)
     if storage.stamp(MANIFEST) is None:
         raise InputError(UNFINISHED, file=file, kind="damaged-pack")
-    try:
-        body = json.loads(read_whole(storage, MANIFEST, _MAX_BYTES))
-        if body["version"] > PACK_VERSION:
-            cause = f"this pack is of version {body['version']}; upgrade visionmill to read it"
-            raise UsageError(cause, file=file, kind="later-version")
-        if body.pop("checksum") != _checksum(body):
-            raise ValueError("its checksum differs")
-        catalogue = _catalogue(loads(dumps(body["catalogue"])))
-        manifest = msgspec.convert(body | {"catalogue": {}}, Manifest)
-        if sum(shard.samples for shard in manifest.shards) != manifest.samples:
-            raise ValueError("its counts do not add up")
-        return msgspec.structs.replace(manifest, catalogue=catalogue)
-    except (*MALFORMED, msgspec.ValidationError) as error:
-        cause = f"the manifest is damaged ({error!s:.100}); restore it, or pack the source again"
-        raise InputError(cause, file=file, kind="damaged-pack") from error
+    way_out = "restore it, or pack the source again"
+    return read_checked(storage, MANIFEST, PACK_VERSION, _manifest, way_out)
+
+
+def _manifest(body: dict[str, Any]) -> Manifest:
+    catalogue = _catalogue(loads(dumps(body["catalogue"])))
+    manifest = msgspec.convert(body | {"catalogue": {}}, Manifest)
+    if sum(shard.samples for shard in manifest.shards) != manifest.samples:
+        raise ValueError("its counts do not add up")
+    return msgspec.structs.replace(manifest, catalogue=catalogue)
 
 
 def _catalogue(plain: dict[str, Any]) -> Catalogue:
@@ -96,7 +89,3 @@ def _catalogue(plain: dict[str, Any]) -> Catalogue:
         given[name] = None if given[name] is None else tuple(given[name])
     given["kinds"] = frozenset(given["kinds"])
     return Catalogue(**given)
-
-
-def _checksum(body: dict[str, Any]) -> int:
-    return int(google_crc32c.value(dumps(body).encode()))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from visionmill._loading.batch import Batch
-from visionmill._loading.forms import _centres_and_sizes
+from visionmill._loading.forms import centres_and_sizes
 from visionmill._model.instances import Instances
 from visionmill._model.sensor import Sensor
 from visionmill._runtime.arrays import PIXEL_TYPES, Array, Size, white
@@ -107,7 +107,7 @@ class Records:
         rows = np.repeat(np.arange(len(self)), [len(table) for table in self.instances])
         classes = np.concatenate([table.classes for table in self.instances])
         boxes = np.concatenate([table.boxes for table in self.instances])
-        shares = _centres_and_sizes(boxes, self._shape[2], self._shape[1])
+        shares = centres_and_sizes(boxes, self._shape[2], self._shape[1])
         return np.column_stack([rows, classes, shares]).astype(np.float32)
 
     def torch(self, device: Any = None) -> dict[str, Any]:
