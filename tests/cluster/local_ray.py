@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import cv2  # noqa: F401 - some of its wheels change LD_LIBRARY_PATH as they load
 import psutil
 from sealed import is_sealed
 

@@ -40,7 +40,8 @@ from visionmill._runtime.executors import make_executor  # noqa: E402
 
 SECRET = "dummy-secret-value"
 NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
-NODE |= {"include_log_monitor": False, "no_monitor": True}  # each costs a second
+# Each monitor costs a second; only Ray Train's check reads what workers print.
+NODE |= {"include_log_monitor": "quick" not in sys.argv, "no_monitor": True}
 NOTICING_SOON = {
     "health_check_initial_delay_ms": 0,
     "health_check_period_ms": 500,
