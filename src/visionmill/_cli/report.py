@@ -116,26 +116,33 @@ class PassTeller:
         self._pending = result.pending
 
 
-@contextlib.contextmanager
-def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
-    """A bar on a terminal, shown only while there is work."""
+def new_bar(unit: str, ending: str, **options: Any) -> Any:
+    """A rich progress display in our style, not yet started; None without a terminal."""
     if not sys.stderr.isatty():
-        yield None
-        return
+        return None
     from rich import progress
     from rich.console import Console
 
-    bar = progress.Progress(
+    return progress.Progress(
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
-        "sources,",
+        f"{unit},",
         progress.TimeRemainingColumn(),
-        "left",
-        console=Console(stderr=True),
+        ending,
+        console=Console(file=sys.stderr),  # the real one: a running bar replaces sys.stderr
         transient=True,
         redirect_stdout=False,
-        auto_refresh=False,  # that takes a thread, and workers are forked
+        **options,
     )
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
+    """A bar on a terminal, shown only while there is work."""
+    # Refreshing by itself takes a thread, and workers are forked.
+    if (bar := new_bar("sources", "left", auto_refresh=False)) is None:
+        yield None
+        return
     task, drawn_at = bar.add_task(""), 0.0
 
     def update(done: int, total: int) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from visionmill._formats.base import Reader
 from visionmill._runtime.errors import UsageError
 from visionmill._runtime.storage import Storage, is_within
@@ -9,14 +11,20 @@ from visionmill._runtime.storage import Storage, is_within
 
 def check_apart(reader: Reader, output: Storage) -> None:
     """An output may sit in the source's top folder, but not among its pictures or labels."""
-    source, out = reader.storage.location(), output.location()
+    source = reader.storage.location()
     folders = [reader.storage.location(folder) for folder in reader.folders]
     if not folders and not reader.entries:  # nothing has arrived, so it may arrive anywhere
         folders = [source]
-    if any(is_within(folder, out) for folder in (source, *folders)):
+    keep_apart([source, *folders], folders, "pictures or labels", output)
+
+
+def keep_apart(places: Sequence[str], folders: Sequence[str], held: str, output: Storage) -> None:
+    """None of `places` may lie in the output, nor the output in `folders`, which hold `held`."""
+    out = output.location()
+    if any(is_within(place, out) for place in places):
         cause = "the source lies in the output"
     elif any(is_within(out, folder) for folder in folders):
-        cause = "the output lies among the source's pictures or labels"
+        cause = f"the output lies among the source's {held}"
     else:
         return
     cause += "; choose an output folder outside the source"

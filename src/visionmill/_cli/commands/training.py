@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any
 
@@ -101,24 +100,11 @@ def _scores(result: Any) -> str:
 
 @contextlib.contextmanager
 def _progress_bar() -> Iterator[Callable[[int, int, float], None] | None]:
-    if not sys.stderr.isatty():
+    ending = "left, {task.fields[waiting]:.0%} waiting for data"
+    bar = report.new_bar("steps", ending, refresh_per_second=2, speed_estimate_period=300)
+    if bar is None:
         yield None
         return
-    from rich import progress
-    from rich.console import Console
-
-    bar = progress.Progress(
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        "steps,",
-        progress.TimeRemainingColumn(),
-        "left, {task.fields[waiting]:.0%} waiting for data",
-        console=Console(file=sys.stderr),
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=2,
-        speed_estimate_period=300,
-    )
 
     def update(step: int, steps: int, waiting: float) -> None:
         if not bar.tasks:

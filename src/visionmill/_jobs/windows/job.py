@@ -12,9 +12,10 @@ from visionmill._formats.base import ReadOptions
 from visionmill._formats.pack.index import arrow
 from visionmill._formats.windows import is_windows
 from visionmill._formats.windows.writing import claimed
+from visionmill._jobs.placement import keep_apart
 from visionmill._jobs.windows.detecting import Model
 from visionmill._jobs.windows.pieces import NOTES
-from visionmill._jobs.windows.planning import count_lost, no_windows, plan, require_apart
+from visionmill._jobs.windows.planning import count_lost, no_windows, plan
 from visionmill._jobs.windows.publishing import publish_clips
 from visionmill._jobs.windows.running import (
     WindowsResult,
@@ -115,7 +116,8 @@ def windows(
     if is_windows(source):
         raise UsageError("it holds windows already; give the clips' folder", file=place)
     clips, problems = find_clips(source)
-    require_apart(source, clips, output)
+    frames = [source.storage.location(clip.key) for clip in clips if clip.pictures]
+    keep_apart([source.storage.location(source.file or "")], frames, "frames", output)
     planned, faults = plan(source, clips, storing, choosing, detector is not None)
     result = WindowsResult(problems=[*source.problems, *problems, *faults])
     if not planned:

@@ -16,7 +16,7 @@ from visionmill._jobs.windows.people import LabelFinder
 from visionmill._jobs.windows.pieces import Piece, pieces_of
 from visionmill._jobs.windows.settings import Choosing, Storing
 from visionmill._runtime.errors import InputError, Problem, UsageError
-from visionmill._runtime.storage import Storage, is_within
+from visionmill._runtime.storage import Storage
 from visionmill._video.clips import Clip
 from visionmill._video.decoding import Video, library
 
@@ -88,19 +88,6 @@ def no_windows(problems: Sequence[Problem], address: str) -> InputError:
     lines += [f"and {len(reasons) - len(lines):,} more"] * (len(reasons) > len(lines))
     cause = "no window can be made:" + "".join(f"\n  {line}" for line in lines)
     return InputError(cause, file=address, kind=reasons[0].kind)
-
-
-def require_apart(source: Source, clips: Sequence[Clip], output: Storage) -> None:
-    here, out = source.storage.location(source.file or ""), output.location()
-    folders = (source.storage.location(clip.key) for clip in clips if clip.pictures)
-    if is_within(here, out):
-        cause = "the source lies in the output"
-    elif any(is_within(out, folder) for folder in folders):
-        cause = "the output lies among the source's frames"
-    else:
-        return
-    cause += "; choose an output folder outside the source"
-    raise UsageError(cause, file=output.address(), kind="output-in-source")
 
 
 def count_lost(
