@@ -118,7 +118,9 @@ def test_opening_loads_no_other_format_nor_pandas(tmp_path):
     script = "import sys, visionmill as vm; vm.open(sys.argv[1])[0]; print(*sys.modules)"
     command = [sys.executable, "-c", script, VERSION_ONE]
     loaded = subprocess.check_output(command, text=True, cwd=tmp_path).split()
-    assert not {"yaml", "pydantic", "shapely", "visionmill._formats.reading"} & set(loaded)
+    assert not {"yaml", "pydantic", "shapely", "visionmill._formats.reading.annotated"} & set(
+        loaded
+    )
 
 
 def test_tar_parquet_and_webdataset_read_it(tmp_path):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypedDict,
 
 from visionmill._codecs.levels import RawReading
 from visionmill._codecs.pictures import AbsentPicture, EncodedPicture, PixelMode
-from visionmill._formats.label_copies import LabelCopies
+from visionmill._formats.reading.label_copies import LabelCopies
 from visionmill._model.sample import Sample
 from visionmill._runtime.errors import Problem, UsageError, suggest
 from visionmill._runtime.storage import Storage

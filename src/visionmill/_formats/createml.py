@@ -9,8 +9,8 @@ from typing import Any
 from visionmill._codecs.documents import decode_json
 from visionmill._formats.annotation import Annotation, Note, Shape, broken, fault_of, number
 from visionmill._formats.base import Format
-from visionmill._formats.census import Census
-from visionmill._formats.collected import CollectedReader
+from visionmill._formats.reading.census import Census
+from visionmill._formats.reading.collected import CollectedReader
 from visionmill._formats.source import Source
 from visionmill._runtime.errors import InputError
 

@@ -8,10 +8,8 @@ from visionmill._codecs.tables import Row, word_rows
 from visionmill._codecs.text import decode_text
 from visionmill._formats.annotation import Annotation, Note, Shape, broken, number
 from visionmill._formats.base import Entry, Format
-from visionmill._formats.carried import amount
-from visionmill._formats.fitting import Holds
-from visionmill._formats.source import Source
-from visionmill._formats.word_labels import (
+from visionmill._formats.common.carried import amount
+from visionmill._formats.common.word_labels import (
     GAP,
     VALUE,
     WordReader,
@@ -20,7 +18,9 @@ from visionmill._formats.word_labels import (
     is_number,
     is_title,
 )
+from visionmill._formats.source import Source
 from visionmill._formats.writing import Output, rounded, rows_of
+from visionmill._formats.writing.fitting import Holds
 from visionmill._runtime.errors import excerpt
 
 _HEADERS = ("imagesource", "gsd", "acquisition dates")

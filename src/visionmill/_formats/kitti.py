@@ -10,11 +10,8 @@ from visionmill._codecs.tables import Row, word_rows
 from visionmill._codecs.text import decode_text
 from visionmill._formats.annotation import Annotation, Note, Shape, broken, number, whole
 from visionmill._formats.base import Entry, Format
-from visionmill._formats.carried import Carried, amount
-from visionmill._formats.fitting import Holds
-from visionmill._formats.source import Source
-from visionmill._formats.splits import in_usual_order
-from visionmill._formats.word_labels import (
+from visionmill._formats.common.carried import Carried, amount
+from visionmill._formats.common.word_labels import (
     GAP,
     VALUE,
     WordReader,
@@ -23,8 +20,11 @@ from visionmill._formats.word_labels import (
     is_number,
     is_title,
 )
+from visionmill._formats.source import Source
+from visionmill._formats.splits import in_usual_order
 from visionmill._formats.writing import Output, Target, Written, rounded, rows_of
 from visionmill._formats.writing import Row as ObjectRow
+from visionmill._formats.writing.fitting import Holds
 from visionmill._runtime.storage import Content, Storage
 
 DONT_CARE = "DontCare"

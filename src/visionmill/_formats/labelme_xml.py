@@ -16,9 +16,9 @@ from visionmill._formats.annotation import (
     stated_size,
 )
 from visionmill._formats.base import Entry, Format
-from visionmill._formats.census import Census
-from visionmill._formats.drawn import as_keypoints, painted, typed
-from visionmill._formats.per_picture import PerPictureReader
+from visionmill._formats.common.drawn import as_keypoints, painted, typed
+from visionmill._formats.reading.census import Census
+from visionmill._formats.reading.per_picture import PerPictureReader
 from visionmill._formats.source import Source
 from visionmill._runtime.errors import excerpt
 

@@ -10,8 +10,8 @@ from visionmill._codecs.tables import find_start, plain_name, table_rows
 from visionmill._codecs.text import decode_text
 from visionmill._formats.annotation import Annotation, Shape, broken, fault_of, number
 from visionmill._formats.base import Format
-from visionmill._formats.census import Census
-from visionmill._formats.collected import CollectedReader
+from visionmill._formats.reading.census import Census
+from visionmill._formats.reading.collected import CollectedReader
 from visionmill._formats.source import MAX_DOCUMENT_BYTES, Source
 from visionmill._formats.splits import split_of_name
 from visionmill._runtime.errors import InputError

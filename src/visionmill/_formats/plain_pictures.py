@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from visionmill._formats.annotation import Annotation
 from visionmill._formats.base import TRAIN, Catalogue, Entry, Format
-from visionmill._formats.fitting import Holds
-from visionmill._formats.picture_index import ASIDE
-from visionmill._formats.reading import AnnotationReader
+from visionmill._formats.reading.annotated import AnnotationReader
+from visionmill._formats.reading.picture_index import ASIDE
 from visionmill._formats.source import Source
 from visionmill._formats.splits import is_layout_folder, is_split_folder, split_of_folder
 from visionmill._formats.writing import Output, Writer
+from visionmill._formats.writing.fitting import Holds
 from visionmill._runtime.errors import Problem, warning
 from visionmill._runtime.storage import open_storage
 

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from visionmill._codecs.pictures import FILE_TYPES
-from visionmill._formats import raw_files
 from visionmill._formats.base import ReadOptions
-from visionmill._formats.picture_index import VOC_MASKS, PictureIndex
+from visionmill._formats.reading import raw_files
+from visionmill._formats.reading.picture_index import VOC_MASKS, PictureIndex
 from visionmill._formats.splits import (
     is_layout_folder,
     is_split_folder,

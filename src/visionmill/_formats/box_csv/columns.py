@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from visionmill._codecs.pictures import file_type_of_name
 from visionmill._codecs.tables import plain_name, unguarded
-from visionmill._formats.word_labels import is_number
+from visionmill._formats.common.word_labels import is_number
 
 ATTRIBUTE = "attribute:"  # starts the role of any other column, and a header that must stay one
 CORNERS = ("left", "top", "right", "bottom")

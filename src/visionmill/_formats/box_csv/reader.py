@@ -19,9 +19,9 @@ from visionmill._formats.annotation import (
     whole,
 )
 from visionmill._formats.box_csv.columns import ATTRIBUTE, CORNERS, Layout, layout_of
-from visionmill._formats.carried import Carried, amount
-from visionmill._formats.census import Census, listed_classes
-from visionmill._formats.collected import CollectedReader
+from visionmill._formats.common.carried import Carried, amount
+from visionmill._formats.reading.census import Census, listed_classes
+from visionmill._formats.reading.collected import CollectedReader
 from visionmill._formats.source import Source
 from visionmill._formats.splits import split_of_name
 from visionmill._runtime.errors import InputError, excerpt

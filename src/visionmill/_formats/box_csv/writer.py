@@ -10,8 +10,7 @@ from typing import Any
 from visionmill._codecs.tables import encode_rows, plain_name, unguarded
 from visionmill._formats.base import Entry
 from visionmill._formats.box_csv.columns import ATTRIBUTE, RESERVED, USUAL, Layout
-from visionmill._formats.carried import Carried
-from visionmill._formats.fitting import Holds
+from visionmill._formats.common.carried import Carried
 from visionmill._formats.writing import (
     CollectingWriter,
     Output,
@@ -21,6 +20,7 @@ from visionmill._formats.writing import (
     rounded,
     rows_of,
 )
+from visionmill._formats.writing.fitting import Holds
 
 _HEADERS = {"score": "score", "track": "track_id"}
 _DERIVED = tuple(ATTRIBUTE + name for name in ("area", "iscrowd", "shape_type"))

@@ -11,11 +11,11 @@ import msgspec
 from visionmill._codecs.documents import decode_json
 from visionmill._formats.annotation import Annotation, broken, stated_size
 from visionmill._formats.base import MAX_CLASSES, MAX_KEYPOINTS, Catalogue, Entry
-from visionmill._formats.census import mirror_pairs
 from visionmill._formats.coco.document import Document, plain_id
 from visionmill._formats.coco.objects import add_object
-from visionmill._formats.collected import DocumentReader
-from visionmill._formats.listing import Listed
+from visionmill._formats.reading.census import mirror_pairs
+from visionmill._formats.reading.collected import DocumentReader
+from visionmill._formats.reading.listing import Listed
 from visionmill._formats.source import Source
 from visionmill._formats.splits import split_of_path
 from visionmill._runtime.errors import InputError, excerpt

@@ -12,8 +12,8 @@ import numpy as np
 from visionmill._codecs.documents import encode_json
 from visionmill._formats.base import Entry
 from visionmill._formats.coco.rle import encode_runs
-from visionmill._formats.fitting import Holds
 from visionmill._formats.writing import CollectingWriter, Output, Parts, Row, rounded, rows_of
+from visionmill._formats.writing.fitting import Holds
 from visionmill._model.instances import Instances
 from visionmill._runtime.lazy import lazy
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 from visionmill._codecs.documents import Node, children, decode_xml, text_at
 from visionmill._formats.annotation import Annotation, Note, broken, fault_of, stated_size, whole
-from visionmill._formats.census import Census
-from visionmill._formats.collected import CollectedReader
 from visionmill._formats.cvat.shapes import Labels, add_element, is_on, join_groups
+from visionmill._formats.reading.census import Census
+from visionmill._formats.reading.collected import CollectedReader
 from visionmill._formats.source import Source
 from visionmill._formats.splits import split_of_name
 from visionmill._runtime.errors import InputError, excerpt

@@ -11,12 +11,12 @@ from xml.etree.ElementTree import Element, SubElement
 
 from visionmill._codecs.documents import add_children, encode_xml
 from visionmill._formats.base import TRAIN, Entry
+from visionmill._formats.common.drawn import GROUP, Groups
 from visionmill._formats.cvat.elements import Figure, as_texts, figures_of
 from visionmill._formats.cvat.reader import FRAME
-from visionmill._formats.drawn import GROUP, Groups
-from visionmill._formats.fitting import Holds
 from visionmill._formats.splits import split_of_name, split_of_path
 from visionmill._formats.writing import CollectingWriter, Output, Parts, rows_of
+from visionmill._formats.writing.fitting import Holds
 from visionmill._runtime.lazy import lazy
 
 _SHAPES = ("boxes", "polygons", "parts", "masks", "oriented_boxes", "keypoints", "lines")

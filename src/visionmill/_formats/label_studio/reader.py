@@ -11,9 +11,9 @@ from urllib.parse import unquote
 from visionmill._codecs.documents import decode_json
 from visionmill._codecs.pictures import file_type_of_name
 from visionmill._formats.annotation import Annotation, Note, broken, fault_of
-from visionmill._formats.census import Census
-from visionmill._formats.collected import CollectedReader
 from visionmill._formats.label_studio.regions import add_results
+from visionmill._formats.reading.census import Census
+from visionmill._formats.reading.collected import CollectedReader
 from visionmill._formats.source import Source
 from visionmill._runtime.errors import InputError, excerpt
 

@@ -13,7 +13,7 @@ from visionmill._formats.annotation import (
     stated_size,
     turned_corners,
 )
-from visionmill._formats.drawn import as_keypoints, ellipse_ring
+from visionmill._formats.common.drawn import as_keypoints, ellipse_ring
 from visionmill._runtime.arrays import Size
 from visionmill._runtime.errors import excerpt
 

@@ -11,13 +11,13 @@ import msgspec
 from visionmill._codecs.text import MAX_YAML_BYTES, decode_text
 from visionmill._formats.annotation import Annotation, broken, stated_size
 from visionmill._formats.base import TRAIN, Entry
-from visionmill._formats.carried import Carried
-from visionmill._formats.census import Census
-from visionmill._formats.collected import DocumentReader
+from visionmill._formats.common.carried import Carried
+from visionmill._formats.common.word_labels import GAP, VALUE
 from visionmill._formats.mot.rows import Table, frame_numbers, numbers_in_names, sequence_folder
+from visionmill._formats.reading.census import Census
+from visionmill._formats.reading.collected import DocumentReader
 from visionmill._formats.source import Source
 from visionmill._formats.splits import split_of_folder
-from visionmill._formats.word_labels import GAP, VALUE
 from visionmill._runtime.errors import InputError
 
 _ROW = rb'(?m)^[ \t"]*+\d++(?:\.0*+)?%b-?\d++(?:\.0*+)?' % GAP

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from visionmill._codecs.tables import Row, word_rows
 from visionmill._formats.annotation import Annotation, Note, Shape, broken, fault_of, number, whole
-from visionmill._formats.word_labels import is_title
+from visionmill._formats.common.word_labels import is_title
 from visionmill._runtime.errors import InputError
 from visionmill._runtime.lazy import lazy
 

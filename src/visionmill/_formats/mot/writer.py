@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from visionmill._formats.base import Entry
-from visionmill._formats.carried import Carried, amount
-from visionmill._formats.fitting import Holds
+from visionmill._formats.common.carried import Carried, amount
 from visionmill._formats.mot.rows import frame_numbers, sequence_folder
 from visionmill._formats.splits import is_layout_folder
 from visionmill._formats.writing import PARTS_FOLDER, Output, Writer, Written, rounded, rows_of
+from visionmill._formats.writing.fitting import Holds
 from visionmill._runtime.digest import digest
 from visionmill._runtime.lazy import lazy
 from visionmill._runtime.storage import Content, Storage, fold_name

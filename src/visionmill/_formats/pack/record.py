@@ -69,7 +69,7 @@ def decode(
             picture = _picture(members, plain["picture"], size, f"{shard} ({key})", mode)
             instances = instances_of(plain["instances"], size)
             if task:  # the other readers' modules would slow the opening of every pack
-                from visionmill._formats.reading import for_task
+                from visionmill._formats.reading.annotated import for_task
 
                 instances = for_task(instances, task)
             view = views[plain["name"]] = View(picture, instances, **_extras(members, plain))

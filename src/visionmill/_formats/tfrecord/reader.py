@@ -14,9 +14,9 @@ from visionmill._codecs.records import (
 )
 from visionmill._formats.annotation import Annotation, broken
 from visionmill._formats.base import TRAIN, Entry, Loaded
-from visionmill._formats.carried import Carried
-from visionmill._formats.picture_index import key_for_absent
-from visionmill._formats.reading import AnnotationReader
+from visionmill._formats.common.carried import Carried
+from visionmill._formats.reading.annotated import AnnotationReader
+from visionmill._formats.reading.picture_index import key_for_absent
 from visionmill._formats.source import Source
 from visionmill._formats.splits import split_of_path
 from visionmill._formats.tfrecord import files

@@ -13,7 +13,7 @@ from visionmill._codecs.records import (
     records,
 )
 from visionmill._formats.annotation import broken
-from visionmill._formats.census import Census
+from visionmill._formats.reading.census import Census
 from visionmill._formats.source import Source
 from visionmill._formats.tfrecord import files
 from visionmill._formats.tfrecord.classes import LabelMap, LabelMaps

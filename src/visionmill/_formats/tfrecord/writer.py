@@ -13,9 +13,8 @@ from visionmill._codecs.pictures import EncodedPicture, encode_picture
 from visionmill._codecs.records import frame
 from visionmill._codecs.tf_messages import Features, Item, encode_example, encode_label_map
 from visionmill._formats.base import Entry
-from visionmill._formats.carried import Carried, amount
-from visionmill._formats.fitting import Holds
-from visionmill._formats.orientation import turn_upright
+from visionmill._formats.common.carried import Carried, amount
+from visionmill._formats.reading.orientation import turn_upright
 from visionmill._formats.tfrecord.features import ATTRIBUTES, EDGES, OBJECT
 from visionmill._formats.writing import (
     CollectingWriter,
@@ -27,6 +26,7 @@ from visionmill._formats.writing import (
     parts_of,
     rows_of,
 )
+from visionmill._formats.writing.fitting import Holds
 from visionmill._geometry.rings import rasterise
 from visionmill._runtime.arrays import Size
 from visionmill._runtime.lazy import lazy

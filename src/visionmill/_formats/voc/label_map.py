@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from visionmill._codecs.text import MAX_YAML_BYTES, decode_text
-from visionmill._formats.census import CLASS_LIST
+from visionmill._formats.reading.census import CLASS_LIST
 from visionmill._formats.source import Source
 
 VOID = 255

@@ -8,7 +8,7 @@ import numpy as np
 
 from visionmill._codecs.pictures import EncodedPicture
 from visionmill._formats.annotation import Annotation, Box, Note, Shape, Stencil, broken
-from visionmill._formats.drawn import encode_png, patch_of
+from visionmill._formats.common.drawn import encode_png, patch_of
 from visionmill._formats.voc.label_map import COLOURS, VOID, Colour, LabelMap
 from visionmill._formats.writing import Row
 from visionmill._geometry.rings import rasterise

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from visionmill._formats.annotation import Annotation, broken
 from visionmill._formats.base import Entry
-from visionmill._formats.census import Census
-from visionmill._formats.per_picture import LabelFile, PerPictureReader
+from visionmill._formats.reading.census import Census
+from visionmill._formats.reading.per_picture import LabelFile, PerPictureReader
 from visionmill._formats.source import Source
 from visionmill._formats.voc import masks, objects
 from visionmill._formats.voc.image_sets import ImageSets

@@ -12,14 +12,14 @@ import numpy as np
 
 from visionmill._codecs.documents import add_children, encode_xml
 from visionmill._formats.base import TRAIN, Entry
-from visionmill._formats.drawn import unturned
-from visionmill._formats.fitting import Holds, Labelled
+from visionmill._formats.common.drawn import unturned
 from visionmill._formats.splits import SPLITS, split_of_folder
 from visionmill._formats.voc import masks
 from visionmill._formats.voc.label_map import VOID, encode_label_map
 from visionmill._formats.voc.objects import ACTION, EDGES
 from visionmill._formats.voc.reader import FRACTIONS, IN_ANNOTATIONS
 from visionmill._formats.writing import Output, Row, Target, Writer, Written, rounded, rows_of
+from visionmill._formats.writing.fitting import Holds, Labelled
 from visionmill._runtime.lazy import lazy
 from visionmill._runtime.storage import Content, Storage
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from visionmill._formats.base import Entry, Reader
 from visionmill._formats.coco.document import plain_id
-from visionmill._formats.flat_names import flat_names
+from visionmill._formats.writing.flat_names import flat_names
 from visionmill._learn.comparing.sheets import IN_SHARES, Sheet, as_opened, as_written
 from visionmill._learn.comparing.sides import Joined, Side
 from visionmill._runtime.errors import InputError, Problem, warning

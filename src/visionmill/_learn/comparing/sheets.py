@@ -12,8 +12,8 @@ from visionmill._formats.annotation import Shape, broken, number
 from visionmill._formats.base import Entry, Reader
 from visionmill._formats.coco.document import plain_id
 from visionmill._formats.coco.reader import CocoReader
-from visionmill._formats.reading import AnnotationReader
-from visionmill._formats.repair import Repair
+from visionmill._formats.reading.annotated import AnnotationReader
+from visionmill._formats.reading.repair import Repair
 from visionmill._runtime.arrays import Array, Size
 from visionmill._runtime.errors import Problem
 

@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 from visionmill._codecs.pictures import MAX_PICTURE_BYTES, AbsentPicture, EncodedPicture
 from visionmill._formats.annotation import Annotation, Note, broken
 from visionmill._formats.base import TRAIN, Catalogue, Entry, Loaded, Task
-from visionmill._formats.framing import is_in_stored_frame
-from visionmill._formats.opened import Opened, from_camera_frame, open_picture
-from visionmill._formats.orientation import turn_map_upright, turn_upright
-from visionmill._formats.repair import Repair, extent_of
+from visionmill._formats.reading.framing import is_in_stored_frame
+from visionmill._formats.reading.opened import Opened, from_camera_frame, open_picture
+from visionmill._formats.reading.orientation import turn_map_upright, turn_upright
+from visionmill._formats.reading.repair import Repair, extent_of
 from visionmill._formats.source import Source
 from visionmill._geometry.labels import KEEP_ALL, move_instances
 from visionmill._geometry.resample import resample_map

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from visionmill._formats.base import TRAIN, Entry
-from visionmill._formats.picture_index import fit, key_for_absent, path_parts
+from visionmill._formats.reading.picture_index import fit, key_for_absent, path_parts
 from visionmill._formats.source import Source
 from visionmill._formats.splits import in_usual_order, split_of_folder, split_of_path
 from visionmill._runtime.errors import InputError, Problem, UsageError, excerpt, warning

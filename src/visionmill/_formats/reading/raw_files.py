@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from visionmill._codecs.pictures import FILE_TYPES, RAW_TYPES, file_type_of_name
-from visionmill._formats.array_folders import held_in, stem_it_serves
-from visionmill._formats.picture_index import ASIDE
+from visionmill._formats.reading.array_folders import held_in, stem_it_serves
+from visionmill._formats.reading.picture_index import ASIDE
 from visionmill._runtime.errors import Problem, warning
 from visionmill._runtime.storage import Storage, fold_name
 

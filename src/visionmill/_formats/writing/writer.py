@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from visionmill._codecs.pictures import file_type_of_name
 from visionmill._formats.base import Catalogue, Entry, NamePattern, Task
-from visionmill._formats.fitting import Holds, Labelled
-from visionmill._model.instances import Instances
-from visionmill._model.shapes import Mask, Polygon
-from visionmill._runtime.executors import Threads
+from visionmill._formats.writing.fitting import Holds, Labelled
 from visionmill._runtime.lazy import lazy
-from visionmill._runtime.storage import STATE_FOLDER, Content, Storage, is_remote
-
-PARTS_FOLDER = f"{STATE_FOLDER}/parts"
-_AFTER_DOCUMENT = "/+/"
+from visionmill._runtime.storage import Content, Storage
 
 
 @dataclass(frozen=True)
@@ -69,20 +62,6 @@ class Written(NamedTuple):
     tags: Sequence[str]  # one per output, the original's first
     splits: Sequence[str]
     class_count: int
-
-
-class Row(NamedTuple):
-    """One object in plain Python. None stands for what it does not have."""
-
-    class_index: int
-    box: list[float]
-    polygon: Polygon | None
-    mask: Mask | None
-    corners: list[list[float]] | None
-    keypoints: list[list[float]] | None
-    track: int | None
-    score: float | None
-    attributes: dict[str, Any]
 
 
 class Writer(ABC):
@@ -161,7 +140,7 @@ class Writer(ABC):
 
     @lazy
     def _flat_names(self) -> dict[str, str]:
-        from visionmill._formats.flat_names import flat_names
+        from visionmill._formats.writing.flat_names import flat_names
 
         return flat_names(self.target.entries, self.one_folder_for_all_splits)
 
@@ -170,108 +149,6 @@ class Writer(ABC):
         return {e.key.rpartition("/")[0]: e.files[1] for e in self.target.entries if e.labelled}
 
 
-class Parts:
-    """The parts of one document, in the order of their pictures' names. It can be read again."""
-
-    def __init__(self, storage: Storage, keys: list[str]) -> None:
-        self._storage, self.keys = storage, keys
-
-    def __len__(self) -> int:
-        return len(self.keys)
-
-    def __iter__(self) -> Iterator[bytes]:
-        if is_remote(self._storage.address()):  # each read is mostly waiting
-            return Threads(8).map(self._storage.read, self.keys)
-        return map(self._storage.read, self.keys)
-
-
-class CollectingWriter(Writer):
-    """For a format in which one file, a document, holds the labels of many pictures.
-
-    `_usual_files` gives a picture and its document. `encode` gives one part, in any form, which is
-    kept in the output's state folder; `_join` makes a document of its parts.
-    """
-
-    collects = True
-
-    @abstractmethod
-    def _join(self, document: str, parts: Parts) -> Content: ...
-
-    def _side_files(self) -> Mapping[str, bytes]:
-        """Dataset files that do not depend on the samples, such as a list of classes."""
-        return {}
-
-    @property
-    def dataset_files(self) -> Collection[str]:
-        return sorted(
-            {self.files(entry)[1] for entry in self.target.entries} | {*self._side_files()}
-        )
-
-    def patterns(self, entry: Entry) -> tuple[NamePattern, ...]:
-        picture, document = self.files(entry)[:2]
-        start, end = name_pattern(picture)
-        part = f"{PARTS_FOLDER}/{document}{_AFTER_DOCUMENT}{start}", ".part"
-        return (part, (start, end)) if self.writes_pictures else (part,)
-
-    def finalise(self, written: Sequence[Written], output: Storage) -> Mapping[str, Content]:
-        documents = {
-            key: self._join(key, parts) for key, parts in parts_of(written, output).items()
-        }
-        return {**documents, **self._side_files()}
-
-
-def parts_of(written: Iterable[Written], output: Storage) -> dict[str, Parts]:
-    keys: dict[str, list[str]] = {}
-    for source in sorted(written, key=lambda source: source.patterns[0][0]):
-        start, end = source.patterns[0]
-        document = start[len(PARTS_FOLDER) + 1 :].partition(_AFTER_DOCUMENT)[0]
-        keys.setdefault(document, []).extend(start + tag + end for tag in source.tags)
-    return {document: Parts(output, each) for document, each in keys.items()}
-
-
 def name_pattern(key: str) -> NamePattern:
     start, dot, extension = key.rpartition(".")
     return start, dot + extension
-
-
-def rows_of(instances: Instances) -> list[Row]:
-    def column(values: Any) -> Any:
-        return [None] * len(instances) if values is None else values.tolist()
-
-    absent = [None] * len(instances)
-    attributes = {name: values.tolist() for name, values in instances.attributes.items()}
-    corners = [
-        None if not c or math.isnan(c[0][0]) else c for c in column(instances.oriented_boxes)
-    ]
-    points = [
-        p if p and any(seen for _, _, seen in p) else None for p in column(instances.keypoints)
-    ]
-    return list(
-        map(
-            Row,
-            instances.classes.tolist(),
-            instances.boxes.tolist(),
-            instances.polygons or absent,
-            instances.masks or absent,
-            corners,
-            points,
-            [
-                None if track is None or track < 0 else track
-                for track in column(instances.track_ids)
-            ],
-            [
-                None if s is None or math.isnan(s) else float(f"{s:.7g}")
-                for s in column(instances.scores)
-            ],
-            [
-                {name: values[at] for name, values in attributes.items() if values[at] is not None}
-                for at in range(len(instances))
-            ],
-        )
-    )
-
-
-def rounded(value: float) -> float | int:
-    """A place in pixels, to a thousandth; whole numbers come without a point."""
-    near = round(value, 3)
-    return int(near) if near == int(near) else near

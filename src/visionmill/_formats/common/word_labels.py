@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from visionmill._codecs.text import MAX_YAML_BYTES, YamlDocument
-from visionmill._formats.carried import Carried
-from visionmill._formats.census import CLASS_LIST, listed_classes
-from visionmill._formats.per_picture import PerPictureReader
+from visionmill._formats.common.carried import Carried
+from visionmill._formats.reading.census import CLASS_LIST, listed_classes
+from visionmill._formats.reading.per_picture import PerPictureReader
 from visionmill._formats.source import Source
 from visionmill._formats.writing import Writer, Written
 from visionmill._runtime.lazy import lazy

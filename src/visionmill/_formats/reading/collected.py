@@ -11,9 +11,9 @@ import msgspec
 
 from visionmill._formats.annotation import Annotation, Note
 from visionmill._formats.base import Entry
-from visionmill._formats.census import Census
-from visionmill._formats.listing import Listed, Pairing
-from visionmill._formats.reading import AnnotationReader
+from visionmill._formats.reading.annotated import AnnotationReader
+from visionmill._formats.reading.census import Census
+from visionmill._formats.reading.listing import Listed, Pairing
 from visionmill._formats.source import MAX_DOCUMENT_BYTES, Source
 from visionmill._runtime.errors import InputError
 

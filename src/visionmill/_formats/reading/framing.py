@@ -5,7 +5,7 @@ from __future__ import annotations
 from visionmill._codecs.pictures import EncodedPicture
 from visionmill._formats.annotation import Annotation, Note, broken
 from visionmill._formats.base import LabelFrame
-from visionmill._formats.repair import extent_of
+from visionmill._formats.reading.repair import extent_of
 from visionmill._runtime.arrays import Size
 
 _SLACK = 2

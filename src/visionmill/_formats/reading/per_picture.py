@@ -9,9 +9,9 @@ from typing import ClassVar, NamedTuple
 
 from visionmill._formats.annotation import Annotation
 from visionmill._formats.base import TRAIN, Entry
-from visionmill._formats.census import Census, listed_classes
-from visionmill._formats.picture_index import fit, key_for_absent, place_of
-from visionmill._formats.reading import AnnotationReader
+from visionmill._formats.reading.annotated import AnnotationReader
+from visionmill._formats.reading.census import Census, listed_classes
+from visionmill._formats.reading.picture_index import fit, key_for_absent, place_of
 from visionmill._formats.source import MAX_LABEL_BYTES, Source, plain_head
 from visionmill._formats.splits import is_split_folder, split_of_folder
 from visionmill._runtime.errors import InputError, excerpt

@@ -1,0 +1,1 @@
+"""What a few formats have in common, for both reading and writing."""
