@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-slow bench
+.PHONY: demo test lint test-slow figures
 
 demo: .venv/installed
 	$(BIN)/visionmill demo
@@ -20,25 +20,9 @@ lint: .venv/installed-dev
 test-slow: .venv-peers/installed .venv-tensorflow/installed
 	VISIONMILL_TENSORFLOW_PYTHON=$(CURDIR)/.venv-tensorflow/bin/python .venv-peers/bin/pytest -m slow
 
-bench: .venv/installed-dev .venv-peers/installed
-	$(BIN)/python benchmarks/augment.py
-	$(BIN)/python benchmarks/ops.py
-	$(BIN)/python benchmarks/rerun.py
-	$(BIN)/python benchmarks/formats.py
-	$(BIN)/python benchmarks/check.py
-	.venv-peers/bin/python benchmarks/feed.py
-	$(BIN)/python benchmarks/pack.py
-	$(BIN)/python benchmarks/raw.py
-	$(BIN)/python benchmarks/pool.py
-	$(BIN)/python benchmarks/flow.py
-	$(BIN)/python benchmarks/windows.py
-	$(BIN)/python benchmarks/train.py bccd
-	$(BIN)/python benchmarks/train.py augmentation
-	$(BIN)/python benchmarks/cluster.py overhead
-	$(BIN)/python benchmarks/cluster.py driver
-	$(BIN)/python benchmarks/chip.py
-	$(BIN)/python benchmarks/predict.py sahi --python .venv-peers/bin/python
-	$(BIN)/python benchmarks/predict.py scale
+# Writes docs/speed.md in about half an hour, on a machine with nothing else to do.
+figures: .venv-peers/installed
+	.venv-peers/bin/python benchmarks/figures.py $(ARGS)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

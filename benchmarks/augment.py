@@ -3,124 +3,108 @@
 import shutil
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 
-import cv2
-import numpy as np
-from common import HERE, VISIONMILL, machine, parser, peak_megabytes, seconds_of
+import inputs
+import stages
+from common import (
+    HERE,
+    NO_KERNEL,
+    VISIONMILL,
+    WORKERS,
+    Bench,
+    Ratio,
+    Section,
+    Target,
+    main,
+    seconds_and_megabytes,
+    seconds_of,
+    table,
+)
 
-WORKERS = 2
-TILE = (480, 360)  # four by three of them make 1920 x 1080
-
-
-def rows_of(coco128: Path, picture: Path) -> np.ndarray:
-    label = coco128 / "labels/train2017" / f"{picture.stem}.txt"
-    return np.array(label.read_text().split() if label.exists() else [], float).reshape(-1, 5)
-
-
-def make_mosaics(coco128: Path, folder: Path, count: int) -> Path:
-    pictures = sorted((coco128 / "images/train2017").glob("*.jpg"))
-    tiles = [cv2.resize(cv2.imread(str(p)), TILE, interpolation=cv2.INTER_AREA) for p in pictures]
-    for kind in ("images", "labels"):
-        (folder / kind / "train2017").mkdir(parents=True)
-    random = np.random.default_rng(0)
-    for number in range(count):
-        chosen = random.choice(len(pictures), (3, 4), replace=False)
-        mosaic = np.vstack([np.hstack([tiles[index] for index in row]) for row in chosen])
-        rows = [
-            (rows_of(coco128, pictures[index]) + np.array([0, x, y, 0, 0])) / (1, 4, 3, 4, 3)
-            for (y, x), index in np.ndenumerate(chosen)
-        ]
-        cv2.imwrite(str(folder / f"images/train2017/{number}.jpg"), mosaic)
-        np.savetxt(folder / f"labels/train2017/{number}.txt", np.vstack(rows), "%d" + " %.6f" * 4)
-    return folder
-
-
-def repeat(coco128: Path, folder: Path, times: int) -> Path:
-    for kind in ("images", "labels"):
-        (folder / kind / "train2017").mkdir(parents=True)
-        for file in (coco128 / kind / "train2017").iterdir():
-            for copy in range(times):
-                shutil.copyfile(file, folder / kind / "train2017" / f"{copy + 1}{file.name}")
-    return folder
+GOALS = {"coco128": 5.0, "1080p": 4.5}
+OURS, PLAIN = "visionmill", "visionmill without the kernel"
+PEER, STRONGER_PEER = "Albumentations", "Albumentations with our `malloc` settings"
+METHOD = f"""Pictures written a second by the whole command, start-up included, with {WORKERS}
+    workers and 7 variants a source. The peer is `benchmarks/peer_augment.py`: the `default` recipe
+    with crop and rotation as one `Affine`, grey noise, simplejpeg and forked workers. It checks
+    nothing and keeps no ledger. The floor decodes each source once, and encodes and writes it 7
+    times unchanged. All write JPEG at quality 95, 4:2:0. Our hue and saturation are a matrix on
+    chroma, where the peer's go through HSV, and our padding stays black, where the peer's gets
+    noise. A 1080p picture is 12 photos of coco128 with their boxes."""
+ON_THE_PROFILE = """The target's allowance supposes that both cores work throughout, but start-up
+    runs on one, so it costs twice its share."""
 
 
 def commands(source: Path, out: Path) -> dict[str, list[object]]:
     ours = [*VISIONMILL, "augment", source, out, "--workers", WORKERS]
-    peer = [sys.executable, HERE / "peer_augment.py"]
-    return {
-        "visionmill": ours,
-        "visionmill on threads": [*ours, "--executor", "threads"],
-        "Albumentations": [*peer, "albumentations", source, out, WORKERS],
-        "Albumentations with our malloc settings": [
-            *peer,
-            "albumentations+malloc",
-            source,
-            out,
-            WORKERS,
-        ],
-        "Codec floor": [*peer, "floor", source, out, WORKERS],
+    modes = {PEER: "albumentations", STRONGER_PEER: "albumentations+malloc", "Codec floor": "floor"}
+    return {OURS: ours, PLAIN: ours} | {
+        name: [sys.executable, HERE / "peer_augment.py", mode, source, out, WORKERS]
+        for name, mode in modes.items()
     }
 
 
-def compare(source: Path, out: Path, rounds: int) -> dict[str, str]:
-    """A column of the table."""
-    due = 8 * len(list(source.glob("images/train2017/*.jpg")))
-    times: dict[str, list[float]] = {}
+def rates_of(source: Path, out: Path, rounds: int) -> dict[str, list[float]]:
+    due, rates = 8 * len(inputs.photos_of(source)), {}
     for _ in range(rounds):
         for runner, command in commands(source, out).items():
-            times.setdefault(runner, []).append(seconds_of(*command))
+            seconds = seconds_of(*command, env=NO_KERNEL if runner == PLAIN else None)
+            rates.setdefault(runner, []).append(due / seconds)
+            print(f"{source.name}, {runner}: {seconds:.2f} s", file=sys.stderr)
             if (written := len(list(out.rglob("*.jpg")))) != due:
                 raise RuntimeError(f"{runner} wrote {written} pictures, not {due}")
             shutil.rmtree(out)
-    column = {"Pictures written": f"{due:,}"}
-    for runner, seconds in times.items():
-        median = statistics.median(seconds)
-        column[runner] = f"{due / median:.0f}/s ({median:.1f} s)"
-    ours, on_threads, peer, stronger_peer, _ = times.values()
-    for title, faster, slower in (
-        ("**Ratio to Albumentations**", ours, peer),
-        ("The same, on threads", on_threads, peer),
-        ("Ratio to it with our malloc settings", ours, stronger_peer),
-    ):
-        ratios = sorted(b / a for a, b in zip(faster, slower, strict=True))
-        column[title] = f"{statistics.median(ratios):.2f}x ({ratios[0]:.1f} to {ratios[-1]:.1f})"
-    return column
+    return rates
 
 
-def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("--rounds", type=int, default=3)
-    options.add_argument("--no-memory", action="store_true")
-    given = options.parse_args()
-    print(machine())
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        out, mosaics = scratch / "out", make_mosaics(given.coco128, scratch / "mosaics", 64)
-        seconds_of(*VISIONMILL, "demo", scratch / "warm-up")
-        sets = {
-            "coco128": given.coco128,
-            "coco128, four times": repeat(given.coco128, scratch / "four", 4),
-            "1080p mosaics": mosaics,
+def memory(bench: Bench, out: Path) -> str:
+    few, many = bench.size((2, 4), (16, 96), (64, 640))
+    sets = {n: inputs.mosaics(bench.coco128, bench.scratch / f"set{n}", n) for n in (few, many)}
+    peaks = []
+    for runner, count in ((OURS, few), (OURS, many), (PEER, few)):
+        peaks.append(seconds_and_megabytes(*commands(sets[count], out)[runner])[1])
+        shutil.rmtree(out)
+    return f"""Peak memory at 1080p, workers included, is {peaks[0]:.0f} MB for {few} sources and
+        {peaks[1]:.0f} MB for {many}. The peer takes {peaks[2]:.0f} MB for {few}."""
+
+
+def measure(bench: Bench) -> Section:
+    out, few = bench.scratch / "out", inputs.copies(bench.coco128, bench.scratch / "few", 4)
+    rates_of(few, out, bench.size(0, 1, 1))  # every contender's files are then compiled and cached
+    large = inputs.mosaics(bench.coco128, bench.scratch / "mosaics", bench.size(2, 64, 64))
+    sets = {
+        "coco128": (bench.size(few, bench.coco128, bench.coco128), bench.size(1, 5, 7)),
+        "1080p": (large, bench.size(1, 3, 7)),
+    }
+    columns, profiles, targets = {}, {}, []
+    for title, (source, rounds) in sets.items():
+        rates = rates_of(source, out, rounds)
+        median = {runner: statistics.median(each) for runner, each in rates.items()}
+        fastest = max(PEER, STRONGER_PEER, key=median.__getitem__)
+        ours, plain = (Ratio.of(rates[runner], rates[fastest]) for runner in (OURS, PLAIN))
+        columns[title] = {
+            "Sources, rounds": f"{len(inputs.photos_of(source))}, {rounds}",
+            **{runner: f"{rate:,.0f}" for runner, rate in median.items()},
+            "Ratio to the faster peer": ours,
+            "The same without the kernel": plain,
+            "Ratio to Albumentations with the usual `malloc`": Ratio.of(rates[OURS], rates[PEER]),
         }
-        columns = [compare(source, out, given.rounds) for source in sets.values()]
-        print(f"| | {' | '.join(sets)} |\n|---|--:|--:|--:|")
-        for row in columns[0]:
-            print(f"| {row} | {' | '.join(column[row] for column in columns)} |", flush=True)
-        if given.no_memory:
-            return
-        more = make_mosaics(given.coco128, scratch / "more", 640)
-        for runner, source in (
-            ("Albumentations", mosaics),
-            ("visionmill", mosaics),
-            ("visionmill", more),
-        ):
-            peak = peak_megabytes(*commands(source, out)[runner])
-            shutil.rmtree(out)
-            count = len(list(source.rglob("*.jpg")))
-            print(f"Peak memory, {runner}, {count} sources at 1080p: {peak:.0f} MB")
+        goal = GOALS[title]
+        targets.append(
+            Target(f"`augment`, {title}", goal, ours.median, without_kernel=plain.median)
+        )
+        profiles[title] = stages.profile("augment", source, out, allowed=goal * median[fastest])
+        shutil.rmtree(out)
+    rows = ([row, *(column[row] for column in columns.values())] for row in columns["coco128"])
+    speeds = table(["Pictures a second", *columns], rows)
+    ratios = ", ".join(f"{target.measured:.1f}x" for target in targets)
+    return Section(
+        [METHOD, speeds, stages.profiles(profiles), ON_THE_PROFILE, memory(bench, out)],
+        targets,
+        {"`augment` on coco128 and at 1080p, against a tuned Albumentations script": ratios},
+    )
 
 
 if __name__ == "__main__":
-    main()
+    main(measure)

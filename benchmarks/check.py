@@ -1,9 +1,7 @@
 """`check` on a generated set and on ten times as many pictures; the ratio should be about 10."""
 
-import argparse
 import json
-import subprocess
-import tempfile
+import os
 import time
 from collections import Counter
 from pathlib import Path
@@ -11,7 +9,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import simplejpeg
-from common import VISIONMILL, machine, seconds_of
+from common import VISIONMILL, Bench, Section, main, output_of, table
 
 SIZE = 256, 192
 
@@ -51,32 +49,25 @@ def make_set(folder: Path, count: int) -> None:
 
 
 def checked(folder: Path) -> tuple[float, dict]:
+    os.sync()
     started = time.perf_counter()
-    done = subprocess.run([*VISIONMILL, "check", folder, "--json"], capture_output=True, text=True)
-    if done.returncode != 1:  # the planted leaks are errors
-        raise RuntimeError(f"check ended with {done.returncode}: {done.stderr}")
-    return time.perf_counter() - started, json.loads(done.stdout)
+    report = output_of(*VISIONMILL, "check", folder, "--json", status=1)  # the leaks are errors
+    return time.perf_counter() - started, json.loads(report)
 
 
-def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--pictures", type=int, default=1000, help="in the smaller set")
-    given = options.parse_args()
-    print(machine())
-    times = []
-    for count in (given.pictures, 10 * given.pictures):
-        with tempfile.TemporaryDirectory() as name:
-            make_set(Path(name), count)
-            seconds_of(*VISIONMILL, "--version")  # this also waits for the disk
-            seconds, result = min((checked(Path(name)) for _ in range(2)), key=lambda run: run[0])
+def measure(bench: Bench) -> Section:
+    rows = []
+    for count in bench.size((100,), (500, 5_000), (1_000, 10_000)):
+        make_set(folder := bench.scratch / str(count), count)
+        seconds, result = min((checked(folder) for _ in range(2)), key=lambda run: run[0])
         sources = Counter(
             g["source"][-6:] for g in result["groups"] if g["kind"] == "near-duplicates"
         )
-        copies = f"{sources['98.jpg']:,} of {count // 100:,} mirrored copies found"
-        print(f"{count:,} pictures: {seconds:.2f} s, the better of two runs; {copies}")
-        times.append(seconds)
-    print(f"Ten times the pictures take {times[1] / times[0]:.1f} times as long, start-up included")
+        rows.append([f"{count:,}", f"{seconds:.2f}", f"{sources['98.jpg']} of {count // 100}"])
+    method = """`check` runs on generated pictures, of which a fifth are blank or share one
+        backdrop. The time is the better of two runs, start-up included."""
+    return Section([method, table(["Pictures", "Seconds", "Mirrored copies found"], rows)])
 
 
 if __name__ == "__main__":
-    main()
+    main(measure)

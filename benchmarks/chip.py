@@ -1,30 +1,18 @@
-"""Time and peak memory of `chip` on generated tiled scenes, to show that both follow the area.
+"""Time and peak memory of `chip` on generated tiled scenes, to show that both follow the area."""
 
-The ground is smooth so that the files stay small; real imagery takes longer to decode and encode.
-"""
-
-import argparse
-import contextlib
 import json
-import os
-import subprocess
-import sys
-import tempfile
-import threading
-import time
+import shutil
 import warnings
 import zlib
 from pathlib import Path
 
 import numpy as np
-import psutil
 import rasterio
 import tifffile
-from common import VISIONMILL, machine, seconds_of
+from common import VISIONMILL, WORKERS, Bench, Section, main, seconds_and_megabytes, table
 
 TILE, KINDS_OF_TILE = 512, 16
 CRS, WEST, NORTH, PIXEL = "EPSG:32616", 500_000, 4_000_000, 0.5
-SECONDS_BETWEEN_LOOKS = 0.5  # a look walks every page of every process, and so costs the run time
 COLOURS = {"red": (255, 0, 0), "green": (0, 255, 0)}
 
 
@@ -73,52 +61,19 @@ def make_scene(path: Path, side: int) -> Path:
     return labels
 
 
-def _seconds_and_megabytes(command: list[object]) -> tuple[float, float]:
-    """The memory is of the command and its workers together, shared pages counted once."""
-    os.sync()
-    ended, peak = threading.Event(), 0
-
-    def watch() -> None:
-        nonlocal peak
-        while not ended.wait(SECONDS_BETWEEN_LOOKS):
-            with contextlib.suppress(psutil.Error):
-                family = [each.memory_full_info() for each in (process, *process.children())]
-                peak = max(peak, sum(getattr(memory, "pss", memory.rss) for memory in family))
-
-    started = time.perf_counter()
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = psutil.Popen([str(word) for word in command], **quiet)
-    threading.Thread(target=watch, daemon=True).start()
-    _, status, usage = os.wait4(process.pid, 0)
-    seconds = time.perf_counter() - started
-    ended.set()
-    if status:
-        raise RuntimeError(f"{command} ended with {os.waitstatus_to_exitcode(status)}")
-    # Linux keeps the high-water mark of the largest process, so a brief peak there is not missed.
-    return seconds, max(peak, usage.ru_maxrss * 1024 * (sys.platform == "linux")) / 1e6
-
-
-def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--sides", type=int, nargs="+", default=[10_000, 20_000, 40_000])
-    options.add_argument("--workers", type=int, default=2)
-    asked = options.parse_args()
-    print(f"{machine()}; GDAL {rasterio.__gdal_version__}; {asked.workers} workers\n")
-    print("| Side | Chips | Seconds | Seconds a gigapixel | Peak MB | Idle rerun, seconds |")
-    print("|---|---|---|---|---|---|")
-    for side in asked.sides:
-        with tempfile.TemporaryDirectory() as folder:
-            scene, out = Path(folder, "scene.tif"), Path(folder, "chips")
-            make_scene(scene, side)
-            command = [*VISIONMILL, "chip", scene, out, "--workers", asked.workers]
-            seconds, peak = _seconds_and_megabytes(command)
-            chips = sum(1 for _ in out.rglob("*.png"))
-            print(
-                f"| {side:,} | {chips:,} | {seconds:.1f} | {seconds / side**2 * 1e9:.1f} "
-                f"| {peak:.0f} | {seconds_of(*command):.1f} |",
-                flush=True,
-            )
+def measure(bench: Bench) -> Section:
+    rows, scene, out = [], bench.scratch / "scene.tif", bench.scratch / "chips"
+    for side in bench.size((1_000,), (5_000, 15_000), (10_000, 20_000, 40_000)):
+        make_scene(scene, side)
+        command = *VISIONMILL, "chip", scene, out, "--workers", WORKERS
+        seconds, peak = seconds_and_megabytes(*command, pause=0.5)
+        chips = sum(1 for _ in out.rglob("*.png"))
+        rows.append([f"{side:,}", f"{chips:,}", f"{seconds:.1f}", f"{peak:.0f}"])
+        shutil.rmtree(out)
+    method = """Whole commands on generated tiled scenes, one run each. Their ground is smooth; real
+        imagery takes longer to decode and encode."""
+    return Section([method, table(["`chip`, pixels a side", "Chips", "Seconds", "Peak MB"], rows)])
 
 
 if __name__ == "__main__":
-    main()
+    main(measure)

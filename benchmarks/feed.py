@@ -5,7 +5,7 @@ once. They take turns, round by round; the others are frozen meanwhile. A turn f
 prefetched, and then counts the pictures that a consumer is handed.
 """
 
-import argparse
+import contextlib
 import ctypes
 import itertools
 import os
@@ -14,18 +14,30 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
-from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
+import inputs
 import numpy as np
 import psutil
-from augment import make_mosaics
-from common import machine, parser
+import stages
+from common import (
+    NO_KERNEL,
+    WORKERS,
+    Bench,
+    Ratio,
+    Section,
+    Target,
+    family,
+    main,
+    rate_of,
+    table,
+    version,
+)
 
-WORKERS, BATCH = 2, 16
+BATCH = 16
 DRAINED = 6  # batches: more than any contender holds ready
 PEERS = {
     "albumentations": "Albumentations",
@@ -33,38 +45,71 @@ PEERS = {
     "ultralytics": "Ultralytics",
 }
 
-# A contender is "who recipe jpeg|cached".
-FLOOR = "floor none jpeg"
-DETECT_JPEG = [f"{peer} detect jpeg" for peer in PEERS]
-DETECT_CACHED = [f"{peer} detect cached" for peer in PEERS]
-CLASSIFY = ["albumentations classify jpeg", "torchvision classify jpeg"]
+OURS = {"visionmill": "", "plain": "without the kernel", "processes": "with process workers"}
+
+
+class Row(NamedTuple):
+    """A contender is named "who recipe jpeg|cached"."""
+
+    title: str
+    work: str
+    ours: tuple[str, ...]
+    peers: tuple[str, ...]
+    goals: dict[str, float]
+
+
 ROWS = [
-    ("`detect` from JPEG", "visionmill detect jpeg", DETECT_JPEG),
-    ("`detect`, our warm cache; peers from JPEG", "visionmill detect cached", DETECT_JPEG),
-    ("`detect`, a decoded cache for all", "visionmill detect cached", DETECT_CACHED),
-    ("The same, with `color_twist` for our `hsv` *", "visionmill twist cached", DETECT_CACHED),
-    ("`yolo` with mosaic, a cache for both", "visionmill yolo cached", ["ultralytics yolo cached"]),
-    ("`classify` from JPEG", "visionmill classify jpeg", CLASSIFY),
+    Row("`detect` from JPEG", "detect jpeg", (*OURS,), (*PEERS,), {"coco128": 2.2, "1080p": 1.6}),
+    Row(
+        "`detect`, cache against cache",
+        "detect cached",
+        (*OURS,),
+        (*PEERS,),
+        {"coco128": 4, "1080p": 4},
+    ),
+    Row(
+        "`classify` from JPEG",
+        "classify jpeg",
+        ("visionmill", "plain"),
+        ("albumentations", "torchvision"),
+        {"coco128": 1.3, "1080p": 1.4},
+    ),
+    Row(
+        "`yolo` with mosaic, cache against cache",
+        "yolo cached",
+        ("visionmill",),
+        ("ultralytics",),
+        {},
+    ),
 ]
+FLOOR = "floor none jpeg"
+FAR_BEHIND = 3  # a peer that is so many times slower than another gets only the first round
+METHOD = """Batches of {batch} handed to a consumer by {workers} workers, beside torchvision
+    {torchvision} and Ultralytics {ultralytics}. Each contender is a warmed process of its own, and
+    they take {rounds} turns of {seconds:g} s while the others are frozen; a peer that is far behind
+    gets one. The peers, in `benchmarks/feed_peers.py`, run in torch's DataLoader with our `malloc`
+    settings and labels parsed beforehand. Albumentations and torchvision decode with simplejpeg,
+    and Albumentations does letterbox, affine and flip as one warp. We average a picture before
+    shrinking it by more than half, which Albumentations does not."""
 
 
-def our_batches(recipe_name: str, source: Path, cached: bool):
+def our_batches(recipe: str, source: Path, cached: bool, **workers):
     import visionmill as vm
 
-    recipe = vm.Recipe.named("detect" if recipe_name == "twist" else recipe_name)
-    if recipe_name == "twist":
-        twist = vm.ops.ColorTwist(brightness=0, contrast=0, hue=5.4, saturation=0.7, value=0.4)
-        recipe = vm.Recipe([*recipe.ops[:-1], twist], min_size=2)
-    if recipe_name == "classify":  # no boxes: as a folder for each class, like the peers' labels
-        for number, file in enumerate(sorted(source.glob("images/train2017/*.jpg"))):
-            Path(f"classes/{number % 10}").mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, f"classes/{number % 10}/{file.name}")
-        source = Path("classes")
-    cache = "auto" if cached else None
-    loader = vm.Loader(vm.open(source), recipe, BATCH, workers=WORKERS, cache=cache, last="drop")
+    cv2.setNumThreads(0)
+    options = {"cache": "auto" if cached else None, "last": "drop", **workers}
+    loader = vm.Loader(vm.open(source), vm.Recipe.named(recipe), BATCH, **options)
     for _ in loader if cached else ():
         pass
     return (batch.images for _ in itertools.count() for batch in loader)
+
+
+def as_classes(source: Path, folder: Path) -> Path:
+    """No boxes, as for the peers: a folder for each class."""
+    for number, file in enumerate(inputs.photos_of(source)):
+        (folder / str(number % 10)).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / str(number % 10) / file.name)
+    return folder
 
 
 def floor_batches(source: Path):
@@ -74,7 +119,7 @@ def floor_batches(source: Path):
     def decode(files: list[Path]) -> np.ndarray:
         return np.array([[simplejpeg.decode_jpeg(file.read_bytes())[0, 0, 0]] for file in files])
 
-    files = itertools.cycle(sorted(source.glob("images/train2017/*.jpg")))
+    files = itertools.cycle(inputs.photos_of(source))
     with ThreadPoolExecutor(WORKERS) as pool:
         ahead = []
         while True:
@@ -84,17 +129,19 @@ def floor_batches(source: Path):
 
 
 def serve(contender: str, source: Path) -> None:
-    """Answer each line of seconds with the pictures a second over that long, and the cores used."""
+    """Answer each line of seconds with the pictures a second over that long."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # peers print
     who, recipe, kind = contender.split()
     cv2.setNumThreads(0)
-    if who != "visionmill" and sys.platform == "linux":
+    if who not in OURS and sys.platform == "linux":
         # Keep freed memory, which the Loader brings about without these settings.
         ctypes.CDLL(None).mallopt(-3, 32 << 20)
         ctypes.CDLL(None).mallopt(-1, 64 << 20)
-    if who == "visionmill":
-        batches = our_batches(recipe, source, kind == "cached")
+    if who in OURS:
+        source = as_classes(source, Path("classes")) if recipe == "classify" else source
+        executor = {"executor": "processes"} if who == "processes" else {}
+        batches = our_batches(recipe, source, kind == "cached", workers=WORKERS, **executor)
     elif who == "floor":
         batches = floor_batches(source)
     else:
@@ -107,16 +154,8 @@ def serve(contender: str, source: Path) -> None:
     print("ready", file=answers)
     for line in sys.stdin:
         consume(batches, DRAINED)
-        used, started, count = cpu_seconds(), time.perf_counter(), 0
-        while time.perf_counter() - started < float(line):
-            count += consume(batches, WORKERS)  # DataLoader's workers finish theirs together
-        seconds = time.perf_counter() - started
-        print(count / seconds, (cpu_seconds() - used) / seconds, file=answers)
-
-
-def cpu_seconds() -> float:
-    own = psutil.Process()
-    return sum(sum(each.cpu_times()[:2]) for each in (own, *own.children()))
+        # DataLoader's workers finish their batches together.
+        print(rate_of(lambda: consume(batches, WORKERS), float(line)), file=answers)
 
 
 def consume(batches, count: int) -> int:
@@ -129,108 +168,112 @@ def consume(batches, count: int) -> int:
 class Contender:
     def __init__(self, name: str, source: Path, scratch: Path) -> None:
         folder = Path(tempfile.mkdtemp(dir=scratch))
-        quiet = {
+        variables = {
             "YOLO_OFFLINE": "true",
             "YOLO_AUTOINSTALL": "false",
             "YOLO_CONFIG_DIR": str(folder),
         }
+        variables |= NO_KERNEL if name.startswith("plain") else {}
         self.name, self.log = name, folder / "log"
         with self.log.open("w") as log:
             self.process = psutil.Popen(
-                [sys.executable, Path(__file__).resolve(), "--serve", name, "--coco128", source],
+                [sys.executable, Path(__file__).resolve(), "serve", name, source],
                 stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, bufsize=1,
-                cwd=folder, env=os.environ | quiet,
+                cwd=folder, env=os.environ | variables,
             )  # fmt: skip
 
     def answer(self) -> str:
         if not (line := self.process.stdout.readline()):
             raise RuntimeError(f"{self.name} failed:\n{self.log.read_text()}")
-        for each in self.family():
-            each.suspend()
+        self.tell_all(psutil.Process.suspend)
         return line
 
     def rate(self, seconds: float) -> float:
-        for each in self.family():
-            each.resume()
+        self.tell_all(psutil.Process.resume)
         print(seconds, file=self.process.stdin)
-        rate, cores = map(float, self.answer().split())
-        print(f"{self.name}: {rate:.0f}/s on {cores:.2f} cores", file=sys.stderr)
+        rate = float(self.answer())
+        print(f"{self.name}: {rate:.0f}/s", file=sys.stderr)
         return rate
 
-    def family(self) -> list[psutil.Process]:
-        return [self.process, *self.process.children(recursive=True)]
+    def tell_all(self, action) -> None:
+        for each in family(self.process):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                action(each)
 
     def end(self) -> None:
         if self.process.poll() is None:
-            for each in self.family():
-                each.kill()
+            self.tell_all(psutil.Process.kill)
             self.process.wait()
 
 
-def measure(names: list[str], source: Path, scratch: Path, options) -> dict[str, list[float]]:
-    contenders: list[Contender] = []
+def rates_of(row: Row, source: Path, scratch: Path, rounds: int, seconds: float) -> dict:
+    """By who. The floor runs beside the first row."""
+    names = [f"{who} {row.work}" for who in (*row.ours, *row.peers)] + [FLOOR] * (row is ROWS[0])
+    contenders: dict[str, Contender] = {}
     try:
         for at in range(0, len(names), WORKERS):
-            starting = [Contender(name, source, scratch) for name in names[at : at + WORKERS]]
-            contenders += starting
-            for each in starting:
+            starting = {
+                n.split()[0]: Contender(n, source, scratch) for n in names[at : at + WORKERS]
+            }
+            contenders |= starting
+            for each in starting.values():
                 each.answer()
-        rates: dict[str, list[float]] = {name: [] for name in names}
-        for _, each in itertools.product(range(options.rounds), contenders):
-            rates[each.name].append(each.rate(options.seconds))
+        rates = {who: [each.rate(seconds)] for who, each in contenders.items()}
+        least = max(rates[peer][0] for peer in row.peers) / FAR_BEHIND
+        staying = [who for who in rates if who not in PEERS or rates[who][0] > least]
+        for _, who in itertools.product(range(rounds - 1), staying):
+            rates[who].append(contenders[who].rate(seconds))
         return rates
     finally:
-        for each in contenders:
+        for each in contenders.values():
             each.end()
 
 
-def table(rows, rates: dict[str, list[float]]) -> str:
-    median = {name: statistics.median(values) for name, values in rates.items()}
-    lines = [
-        f"| Pictures a second | visionmill | {' | '.join(PEERS.values())} | Ratio to the fastest |",
-        "|---|" + "--:|" * (len(PEERS) + 2),
-    ]
-    for title, ours, peers in rows:
-        cells = {name.split()[0]: f"{median[name]:,.0f}" for name in peers}
-        fastest = rates[max(peers, key=median.__getitem__)]
-        ratios = sorted(own / other for own, other in zip(rates[ours], fastest, strict=True))
-        ratio = f"**{statistics.median(ratios):.2f}x** ({ratios[0]:.1f} to {ratios[-1]:.1f})"
-        theirs = " | ".join(cells.get(peer, "") for peer in PEERS)
-        lines.append(f"| {title} | {median[ours]:,.0f} | {theirs} | {ratio} |")
-    return "\n".join([*lines, f"| Reading and decoding alone | {median[FLOOR]:,.0f} | | | | |"])
-
-
-def main() -> None:
-    arguments = parser(__doc__)
-    arguments.add_argument("--rounds", type=int, default=3)
-    arguments.add_argument("--seconds", type=float, default=1.2, help="the length of a turn")
-    arguments.add_argument("--rows", default="", help="only the rows whose title has this text")
-    arguments.add_argument("--data", choices=("coco128", "1080p"), help="only this data")
-    arguments.add_argument("--serve", help=argparse.SUPPRESS)
-    options = arguments.parse_args()
-    if options.serve:
-        return serve(options.serve, options.coco128)
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:WORKERS])
-    rows = [row for row in ROWS if options.rows in row[0]]
-    names = list(
-        dict.fromkeys([*(name for _, ours, peers in rows for name in (ours, *peers)), FLOOR])
-    )
-    versions = (f"{name} {metadata.version(name)}" for name in ("torchvision", "ultralytics"))
-    print(f"{machine()}, {', '.join(versions)}")
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        for title in [options.data] if options.data else ["coco128", "1080p"]:
-            source = options.coco128.resolve()
-            if title == "1080p":
-                source = make_mosaics(source, scratch / title, 64)
-            print(
-                f"\n### {title}\n\n{table(rows, measure(names, source, scratch, options))}",
-                flush=True,
+def compare(bench: Bench, data: str, source: Path, rounds: int, seconds: float) -> Section:
+    lines, targets, profiles = [], [], {}
+    for row in ROWS:
+        rates = rates_of(row, source, bench.scratch, rounds, seconds)
+        median = {who: statistics.median(each) for who, each in rates.items()}
+        fastest = max((p for p in row.peers if len(rates[p]) == rounds), key=median.__getitem__)
+        ratios = {who: Ratio.of(rates[who], rates[fastest]) for who in row.ours}
+        theirs = [f"{median[peer]:,.0f}" if peer in median else "" for peer in PEERS]
+        for who, ratio in ratios.items():
+            title, others = (f"... {OURS[who]}", [""] * 3) if OURS[who] else (row.title, theirs)
+            lines.append([title, f"{median[who]:,.0f}", *others, ratio])
+        if "floor" in median:
+            floor = ["Reading and decoding whole pictures alone", f"{median['floor']:,.0f}"]
+        if goal := row.goals.get(data):
+            ours, plain = ratios["visionmill"].median, ratios["plain"].median
+            targets.append(Target(f"{row.title}, {data}", goal, ours, without_kernel=plain))
+            recipe, kind = row.work.split()
+            own = as_classes(source, bench.scratch / data) if recipe == "classify" else source
+            profiles[row.title] = stages.profile(
+                "feed", own, recipe, kind, 2 * seconds, allowed=goal * median[fastest]
             )
-    print("\n\\* Other work than the peers': hue and saturation as a matrix, not in true HSV.")
-    return None
+    head = [f"{data}, pictures a second", "visionmill", *PEERS.values(), "Ratio to the fastest"]
+    return Section([table(head, [*lines, floor + [""] * 4]), stages.profiles(profiles)], targets)
+
+
+def measure(bench: Bench) -> Section:
+    rounds, seconds = bench.size((1, 0.05), (5, 1.0), (7, 2.0))
+    mosaics = inputs.mosaics(bench.coco128, bench.scratch / "mosaics", bench.size(16, 64, 64))
+    small = compare(bench, "coco128", bench.coco128, rounds, seconds)
+    large = compare(bench, "1080p", mosaics, rounds, seconds)
+    versions = {name: version(name) for name in ("torchvision", "ultralytics")}
+    method = METHOD.format(batch=BATCH, workers=WORKERS, rounds=rounds, seconds=seconds, **versions)
+    pairs = list(zip(small.targets, large.targets, strict=True))
+    headlines = {
+        f"Feeding {row.title}, on coco128 and at 1080p, against the fastest peer": ", ".join(
+            f"{target.measured:.1f}x" for target in pair
+        )
+        for row, pair in zip(ROWS, pairs, strict=False)
+    }
+    targets = [target for pair in pairs for target in pair]
+    return Section([method, *small.blocks, *large.blocks], targets, headlines)
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] == ["serve"]:
+        serve(sys.argv[2], Path(sys.argv[3]))
+    else:
+        main(measure)

@@ -15,6 +15,7 @@ import cv2
 import numpy as np
 import simplejpeg
 import torch
+from inputs import photos_of, rows_of
 from torch.utils.data import DataLoader, default_collate
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -26,10 +27,8 @@ class Pictures(torch.utils.data.Dataset):
     """With `cached`, decoded beforehand and shrunk to the most that `detect` can use."""
 
     def __init__(self, source: Path, transform, cached: bool) -> None:
-        self.files = sorted(source.glob("images/train2017/*.jpg"))
-        labels = [source / "labels/train2017" / f"{file.stem}.txt" for file in self.files]
-        texts = [file.read_text() if file.exists() else "" for file in labels]
-        self.rows = [np.array(text.split(), np.float32).reshape(-1, 5) for text in texts]
+        self.files = photos_of(source)
+        self.rows = [rows_of(source, file).astype(np.float32) for file in self.files]
         self.transform = transform
         self.held = [shrunk(decoded(file), 1.5 * SIZE) for file in self.files] if cached else None
 

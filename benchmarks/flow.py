@@ -8,26 +8,22 @@ second view, and turns hue by a matrix where torchvision goes through HSV.
 Contenders take turns; a turn first drains what was prefetched.
 """
 
-import argparse
 import itertools
 import shutil
 import statistics
-import sys
-import tempfile
 import time
 from pathlib import Path
 
 import cv2
 import numpy as np
 import torch
-from common import HERE, machine
-from feed import cpu_seconds
+from common import WORKERS, Bench, Ratio, Section, cpu_seconds, main, rate_of, table
 from PIL import Image
 from torchvision.transforms import ColorJitter
 
 import visionmill as vm
 
-WORKERS, BATCH, PAIRS = 2, 8, 64
+BATCH, PAIRS = 8, 64
 DRAINED = 6  # batches: more than any contender holds ready
 WIDTH, HEIGHT = 496, 368
 JITTER = ColorJitter(brightness=0.4, contrast=0.4, saturation=0.4, hue=50 / 360)
@@ -155,22 +151,19 @@ def consume(batches, count: int) -> int:
     return count * BATCH
 
 
-def turn(batches, seconds: float) -> tuple[float, float]:
-    """Pairs a second, and CPU milliseconds a pair."""
+def turn(batches, seconds: float) -> float:
+    """Pairs a second."""
     consume(batches, DRAINED)
-    used, started, count = cpu_seconds(), time.perf_counter(), 0
-    while time.perf_counter() - started < seconds:
-        count += consume(batches, WORKERS)
-    result = count / (time.perf_counter() - started), (cpu_seconds() - used) / count * 1000
+    rate = rate_of(lambda: consume(batches, WORKERS), seconds)
     # Its workers now fill their queues, which must not take from the next contender.
     while True:
         used = cpu_seconds()
         time.sleep(0.05)
         if cpu_seconds() - used < 0.015:
-            return result
+            return rate
 
 
-def measure(root: Path, rows: list[list[Path]], cached: bool, options) -> str:
+def compare(root: Path, rows: list[list[Path]], cached: bool, rounds: int, seconds: float) -> list:
     # The peers fork before our threads start.
     feeds = {name: peer_batches(rows, name == "tuned", cached) for name in ("usual", "tuned")}
     recipe, cache = vm.Recipe.named("flow", size=(WIDTH, HEIGHT)), "auto" if cached else None
@@ -178,33 +171,36 @@ def measure(root: Path, rows: list[list[Path]], cached: bool, options) -> str:
         feeds = {"ours": our_batches(loader), **feeds}
         consume(feeds["ours"], PAIRS // BATCH)
         rates = {name: [] for name in feeds}
-        for _, name in itertools.product(range(options.rounds), feeds):
-            rate, cost = turn(feeds[name], options.seconds)
-            print(f"{root.name}, {name}: {rate:.0f}/s, {cost:.1f} ms of CPU", file=sys.stderr)
-            rates[name].append(rate)
+        for _, name in itertools.product(range(rounds), feeds):
+            rates[name].append(turn(feeds[name], seconds))
     cells = [f"{statistics.median(values):,.0f}" for values in rates.values()]
-    for peer in ("usual", "tuned"):
-        ratios = sorted(np.divide(rates["ours"], rates[peer]))
-        cells.append(f"**{statistics.median(ratios):.2f}x** ({ratios[0]:.1f} to {ratios[-1]:.1f})")
-    return " | ".join(cells)
+    return [*cells, *(Ratio.of(rates["ours"], rates[peer]) for peer in ("usual", "tuned"))]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--flow", type=Path, default=HERE.parents[1] / "shared/data/flow")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1.2, help="of each turn")
-    options = parser.parse_args()
+def measure(bench: Bench) -> Section:
     cv2.setNumThreads(0)
     torch.set_num_threads(1)
-    print(machine(), end="\n\n")
-    print("| Pairs a second | visionmill | Usual | Tuned | Ratio to usual | Ratio to tuned |")
-    print("|---|" + "--:|" * 5)
-    with tempfile.TemporaryDirectory() as scratch:
-        for title, (root, rows) in make_sets(options.flow, Path(scratch)).items():
-            for cached, source in ((False, "from files"), (True, "in memory for all")):
-                print(f"| {title}, {source} | {measure(root, rows, cached, options)} |", flush=True)
+    sets = make_sets(bench.data / "flow", bench.scratch)
+    whale, _, kitti = sets
+    usual = [(whale, False), (kitti, False), (whale, True)]
+    cases = bench.size(usual[-2:], usual, list(itertools.product(sets, (False, True))))
+    rounds, seconds = bench.size((1, 0.05), (2, 1.0), (3, 1.2))
+    rows = [
+        [
+            f"{title}, {'in memory for all' if cached else 'from files'}",
+            *compare(*sets[title], cached, rounds, seconds),
+        ]
+        for title, cached in cases
+    ]
+    method = f"""The `flow` feed at {WIDTH} x {HEIGHT} with {WORKERS} workers, on copies of one real
+        pair, in {rounds} rounds. The usual peer jitters colours with torchvision, then resizes,
+        crops and flips with OpenCV; the tuned one crops first. We also move the second view a
+        little, and turn hue by a matrix where torchvision goes through HSV."""
+    head = ["Pairs a second", "visionmill", "Usual", "Tuned", "Ratio to usual", "Ratio to tuned"]
+    from_files = (f"{row[-1].median:.1f}x" for row in rows if row[0].endswith("files"))
+    title = "The `flow` feed from files, against tuned OpenCV and torchvision code"
+    return Section([method, table(head, rows)], headlines={title: ", ".join(from_files)})
 
 
 if __name__ == "__main__":
-    main()
+    main(measure)

@@ -6,14 +6,15 @@ import os
 import shutil
 import statistics
 import sys
-import tempfile
+import time
 from pathlib import Path
 
+import inputs
 import numpy as np
-from common import VISIONMILL, machine, parser, peak_megabytes, seconds_of
+from common import VISIONMILL, Bench, Section, main, output_of, seconds_of, table, version
 from PIL import Image
 
-PICTURES, OBJECTS, CLASSES = 120_000, 860_000, 80
+CLASSES = 80
 OPEN = {
     "visionmill": "import sys, visionmill as vm; d = vm.open(sys.argv[1]); d.classes; d[0]",
     "pycocotools": "import sys; from pycocotools.coco import COCO; "
@@ -21,26 +22,27 @@ OPEN = {
 }
 # Without `os._exit`, the peer would be charged for freeing its objects one by one.
 EXIT = "; import os; os._exit(0)"
+PEAK = "; print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0], flush=True)"
 SUPERVISION = (
     "import sys, supervision as sv; source, out = sys.argv[1:]; sv.DetectionDataset.from_yolo("
-    "source + '/images/train', source + '/labels/train', source + '/data.yaml'"
+    "source + '/images/train2017', source + '/labels/train2017', source + '/data.yaml'"
     ").as_coco(out + '/images', out + '/annotations.json')"
 )
 
 
-def write_coco(root: Path, outline_points: int) -> float:
+def write_coco(root: Path, pictures: int, objects: int, outline_points: int) -> float:
     """With COCO's own proportions, objects in no order, and every picture a real file."""
     random = np.random.default_rng(0)
     (root / "annotations").mkdir(parents=True)
     images = [
         {"id": 3 * at, "file_name": f"{3 * at:012}.jpg", "width": 640, "height": 480}
-        for at in range(PICTURES)
+        for at in range(pictures)
     ]
     categories = [{"id": at + 1, "name": f"class {at}"} for at in range(CLASSES)]
-    boxes = (random.random((OBJECTS, 4)) * (300, 200, 300, 250) + 5).round(2)
+    boxes = (random.random((objects, 4)) * (300, 200, 300, 250) + 5).round(2)
     owners, classes = (
-        random.integers(PICTURES, size=OBJECTS),
-        random.integers(CLASSES, size=OBJECTS),
+        random.integers(pictures, size=objects),
+        random.integers(CLASSES, size=objects),
     )
     angles = np.linspace(0, 2 * np.pi, outline_points, endpoint=False)
     circle = (np.column_stack([np.cos(angles), np.sin(angles)]) + 1) / 2
@@ -68,44 +70,39 @@ def write_coco(root: Path, outline_points: int) -> float:
     return file.stat().st_size / 1e6
 
 
-def write_yolo(root: Path, pictures: Path, labels: Path, copies: int) -> int:
-    for kind in ("images", "labels"):
-        (root / kind / "train").mkdir(parents=True)
-    pairs = [(pictures / f"{label.stem}.jpg", label) for label in sorted(labels.glob("*.txt"))]
-    for copy in range(copies):
-        for picture, label in (pair for pair in pairs if pair[0].exists()):
-            shutil.copyfile(picture, root / f"images/train/{copy}-{picture.name}")
-            shutil.copyfile(label, root / f"labels/train/{copy}-{label.name}")
-    (root / "data.yaml").write_text(f"train: images/train\nnames: {[f'c{n}' for n in range(91)]}\n")
-    return len(os.listdir(root / "images/train"))
+def opened(code: str, root: Path) -> tuple[float, float]:
+    """The seconds and the peak megabytes of a whole process."""
+    started = time.perf_counter()
+    kilobytes = output_of(sys.executable, "-c", code + PEAK + EXIT, root).split()[-1]
+    return time.perf_counter() - started, int(kilobytes) * 1024 / 1e6
 
 
-def compare_opening(scratch: Path, rounds: int) -> None:
-    print(f"\n| {PICTURES:,} pictures | visionmill | pycocotools | Speed | Memory |")
-    print("|---|--:|--:|--:|--:|")
+def compare_opening(bench: Bench, rounds: int) -> Section:
+    pictures, objects = bench.size((120, 860), (24_000, 172_000), (120_000, 860_000))
+    rows, ratios = [], []
     for name, points in (("Boxes", 0), ("Outlines of 25 points", 25)):
-        megabytes = write_coco(root := scratch / f"coco{points}", points)
-        commands = [(sys.executable, "-c", code + EXIT, root) for code in OPEN.values()]
-        times = [[seconds_of(*command) for command in commands] for _ in range(rounds)]
-        ours, peer = map(statistics.median, zip(*times, strict=True))
-        small, large = (peak_megabytes(*command) for command in commands)
-        print(
-            f"| {name} ({megabytes:.0f} MB) | {ours:.1f} s, {small:,.0f} MB | {peer:.1f} s, "
-            f"{large:,.0f} MB | {peer / ours:.2f}x | {small / large:.2f} |"
-        )
+        megabytes = write_coco(root := bench.scratch / f"coco{points}", pictures, objects, points)
+        os.sync()
+        runs = [[opened(code, root) for code in OPEN.values()] for _ in range(rounds)]
+        ours, peer = np.median(runs, axis=0)
+        cells = (f"{seconds:.1f} s, {peak:,.0f} MB" for seconds, peak in (ours, peer))
+        ratios.append(f"{peer[0] / ours[0]:.1f}x")
+        rows.append([f"{name} ({megabytes:.0f} MB)", *cells, ratios[-1]])
+    method = f"""Whole processes in {rounds} rounds, beside pycocotools {version("pycocotools")} and
+        supervision {version("supervision")}. The COCO set is generated, with {pictures:,} pictures
+        and {objects:,} objects. We also list the pictures and pair each with its labels, but parse
+        a picture's objects only when it is read, where pycocotools parses all at once."""
+    title = f"Opening {objects:,} COCO boxes or outlines, against pycocotools"
+    return Section(
+        [method, table(["Opening", *OPEN, "Ratio"], rows)], headlines={title: ", ".join(ratios)}
+    )
 
 
-def compare_converting(scratch: Path, coco128: Path, rounds: int) -> None:
-    print("\n| YOLO to COCO | Pictures | visionmill | supervision | cp -r | Ratio |")
-    print("|---|--:|--:|--:|--:|--:|")
-    outlines = coco128.parent / "coco128-seg"
-    for at, (name, labels, copies) in enumerate(
-        (("Boxes", coco128, 1), ("Boxes", coco128, 80), ("Outlines", outlines, 5))
-    ):
-        source, out = scratch / f"yolo{at}", scratch / "out"
-        count = write_yolo(
-            source, coco128 / "images/train2017", labels / "labels/train2017", copies
-        )
+def compare_converting(bench: Bench, rounds: int) -> list[str]:
+    many, outlined = bench.size((20, 4), (2_000, 50), (10_000, 500))
+    outlines, out, rows = bench.data / "detection/coco128-seg", bench.scratch / "out", []
+    for name, labels, count in (("Boxes", None, many), ("Outlines", outlines, outlined)):
+        source = inputs.copies(bench.coco128, bench.scratch / name, count, labels)
         commands = [
             (*VISIONMILL, "convert", source, out, "--to", "coco"),
             (sys.executable, "-c", SUPERVISION + EXIT, source, out),
@@ -116,25 +113,22 @@ def compare_converting(scratch: Path, coco128: Path, rounds: int) -> None:
             for command, own in zip(commands, times, strict=True):
                 own.append(seconds_of(*command))
                 shutil.rmtree(out)
-        ours, peer, floor = map(statistics.median, times)
-        print(
-            f"| {name} | {count:,} | {ours:.2f} s | {peer:.2f} s | {floor:.2f} s |",
-            f"{peer / ours:.2f}x |",
-        )
+        ours, peer, _ = medians = [statistics.median(each) for each in times]
+        cells = (f"{seconds:.2f} s" for seconds in medians)
+        rows.append([name, f"{count:,}", *cells, f"{peer / ours:.1f}x"])
+    head = ["YOLO to COCO", "Pictures", "visionmill", "supervision", "`cp -r`", "Ratio"]
+    method = """Both converters copy coco128's photos without decoding them. We use two workers, and
+        digest each picture for the ledger; supervision uses one, and turns outlines into masks and
+        back."""
+    return [method, table(head, rows)]
 
 
-def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("--rounds", type=int, default=3)
-    options.add_argument("--only", choices=["open", "convert"])
-    arguments = options.parse_args()
-    print(machine())
-    with tempfile.TemporaryDirectory() as scratch:
-        if arguments.only != "convert":
-            compare_opening(Path(scratch), arguments.rounds)
-        if arguments.only != "open":
-            compare_converting(Path(scratch), arguments.coco128, arguments.rounds)
+def measure(bench: Bench) -> Section:
+    rounds = bench.size(1, 3, 3)
+    section = compare_opening(bench, rounds)
+    section.blocks += compare_converting(bench, rounds)
+    return section
 
 
 if __name__ == "__main__":
-    main()
+    main(measure)

@@ -5,6 +5,7 @@ boxes. They take turns, round by round, in one process. A turn first drains what
 ends once the device is idle. It needs no network, and about two minutes.
 """
 
+import argparse
 import contextlib
 import itertools
 import os
@@ -14,11 +15,12 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
+from pathlib import Path
 
 import cv2
 import numpy as np
 import torch
-from common import machine, parser
+from common import DATA, machine
 from torchvision import tv_tensors
 from torchvision.io import decode_jpeg, read_file
 from torchvision.transforms import v2
@@ -127,7 +129,8 @@ def rate(batches, options):
 
 
 def main():
-    flags = parser(__doc__)
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("--coco128", type=Path, default=DATA / "detection/coco128")
     flags.add_argument("--device", default="cuda")
     for name, default in {"size": 640, "batch": 32, "pictures": 128, "rounds": 5}.items():
         flags.add_argument(f"--{name}", type=int, default=default)

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from common import machine, parser
+from common import Bench, Section, main, table
 
 # isort: split
 # `common` has turned the peer's update check off.
@@ -21,13 +21,12 @@ import cv2
 
 import visionmill as vm
 from visionmill import ops
-from visionmill._cli.process import _keep_freed_memory
 
 MIN_VISIBLE = 0.25
 LINEAR = {"upscale": cv2.INTER_LINEAR, "downscale": cv2.INTER_LINEAR}
 UNJITTERED = {"brightness": 0, "contrast": 0, "saturation": 0, "hue": 0}
 PARTNERS = 3
-ROUND_SECONDS = 0.8
+ROUND_SECONDS = 0.25
 
 
 class Case(NamedTuple):
@@ -196,47 +195,39 @@ def photos(folder: object, count: int) -> list[vm.Sample]:
     return fit[:: max(1, len(fit) // count)][:count]
 
 
-def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("names", nargs="*", help="only these ops, by their names in YAML")
-    options.add_argument("--photos", type=int, default=32)
-    options.add_argument("--rounds", type=int, default=7)
-    options.add_argument("--keep-memory", action="store_true", help="the command's malloc settings")
-    chosen = options.parse_args()
+def measure(bench: Bench) -> Section:
     warnings.filterwarnings("ignore", module="albumentations")
     cv2.setNumThreads(0)
-    if chosen.keep_memory:
-        _keep_freed_memory()
-    samples = photos(chosen.coco128, chosen.photos)
-    cases = [*geometry(), *colour(), *effects()]
-    if unknown := set(chosen.names) - {each.ours.name for each in cases}:
-        options.error(f"no counterpart is listed for {', '.join(sorted(unknown))}")
-    cases = [each for each in cases if each.ours.name in chosen.names or not chosen.names]
-
+    count, rounds = bench.size((1, 1), (16, 5), (32, 7))
+    samples, cases = photos(bench.coco128, count), [*geometry(), *colour(), *effects()]
+    rows, alike = [], []
+    for each in cases:
+        times = [
+            microseconds(calls(each, samples, boxed), count, rounds) for boxed in (True, False)
+        ]
+        cells = (c for a, b in times for c in (f"{a:,.0f}", f"{b:,.0f}", f"{b / a:.2f}x"))
+        rows.append([each.ours.name + " \\*" * bool(each.unlike), *cells])
+        if not each.unlike:
+            alike.append([peer / ours for ours, peer in times])
+    columns = list(zip(*alike, strict=True))
+    boxed, bare = (f"{statistics.geometric_mean(column):.1f}x" for column in columns)
+    slower = [sum(ratio < 1 for ratio in column) for column in columns]
     boxes = statistics.mean(len(sample.instances) for sample in samples)
-    print(f"{machine()}\n\n{len(samples)} photos, {boxes:.1f} boxes each; µs a call.\n")
-    print("| Op | Ours | Peer | With boxes | Ours | Peer | Picture only |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    ratios: dict[str, list[float]] = {}
-    for each in cases:
-        name, cells = each.ours.name, []
-        for with_boxes in (True, False):
-            sides = calls(each, samples, with_boxes)
-            ours, peer = microseconds(sides, len(samples), chosen.rounds)
-            ratios.setdefault(name, []).append(peer / ours)
-            cells.append(f"{ours:.0f} | {peer:.0f} | {peer / ours:.2f}x")
-        print(f"| {name}{' *' * bool(each.unlike)} | {' | '.join(cells)} |", flush=True)
-    for title, group in (("all", cases), ("without *", [c for c in cases if not c.unlike])):
-        columns = zip(*(ratios[each.ours.name] for each in group), strict=True)
-        means = [f" | | **{statistics.geometric_mean(column):.2f}x**" for column in columns]
-        if means:
-            print(f"| Geometric mean, {title} ({len(group)}) |{' |'.join(means)} |")
-    slower = [name for name, (ratio, _) in ratios.items() if ratio < 1]
-    print(f"\nSlower than the peer, with boxes: {', '.join(slower) or 'none'}.\n")
-    for each in cases:
-        if each.unlike:
-            print(f"- \\* {each.ours.name}: {each.unlike}.")
+    method = f"""Microseconds for a whole call on one thread, a `Recipe` against a prebuilt
+        `A.Compose` with the same parameters, in {rounds} rounds on {count} photos with {boxes:.1f}
+        boxes each. Our samples are built beforehand. Over the {len(alike)} ops that do the same
+        work on both sides, the geometric mean is **{boxed}** with boxes, where {slower[0]} are
+        slower than the peer's, and **{bare}** on a picture alone, where {slower[1]} are. Drawing a
+        plan costs more than a crop or a flip itself. A recipe of several ops shares one resample,
+        which this does not show."""
+    head = ["Op", "Ours", "Peer", "With boxes", "Ours", "Peer", "Picture only"]
+    notes = "\n".join(f"- \\* {each.ours.name}: {each.unlike}." for each in cases if each.unlike)
+    title = f"One op with boxes and without, against Albumentations: mean of {len(alike)}"
+    return Section(
+        [method, "<details><summary>Every op</summary>", table(head, rows), notes, "</details>"],
+        headlines={title: f"{boxed}, {bare}"},
+    )
 
 
 if __name__ == "__main__":
-    main()
+    main(measure)

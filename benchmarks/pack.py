@@ -1,25 +1,22 @@
-"""Packs: opening a million samples, memory through an epoch, and samples read a second.
+"""Packs: opening many samples, memory through an epoch, and samples read a second.
 
-It needs about 3 GB in the temporary folder.
+With --full it needs about 3 GB in the temporary folder.
 """
 
-import importlib.util
 import io
 import json
 import multiprocessing
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 import psutil
-from common import machine, parser
+from common import Bench, Section, main, output_of, table
 
 import visionmill as vm
 
-ROUNDS, PASSES = 3, 5
+LOOKS = 5  # at a worker's memory, through its epoch
 
 
 class Tiny:
@@ -37,96 +34,88 @@ class Tiny:
         return vm.Sample(f"images/{self._split}/{at:012}.jpg", self._views)
 
 
-def megabytes() -> str:
-    """Private memory leaves out mapped files, which the system shares and takes back at need."""
-    memory = psutil.Process().memory_info()
-    return f"{memory.rss / 1e6:.0f} ({(memory.rss - getattr(memory, 'shared', 0)) / 1e6:.0f})"
+def megabytes() -> float:
+    return psutil.Process().memory_info().rss / 1e6
 
 
-def measure(folder: str, split: str) -> None:
+def open_and_read(folder: str) -> None:
     """In a fresh process, so that the imports count."""
     started = time.perf_counter()
-    data = vm.open(folder, split or None)
+    data = vm.open(folder)
     data[len(data) // 2]
-    seconds = time.perf_counter() - started
-    print(f"open {split or 'all'}: {len(data):,} samples, {seconds:.2f} s, {megabytes()} MB")
-    if not split:
-        sys.stdout.flush()
-        halves = np.array_split(np.random.default_rng(0).permutation(len(data)), 2)
-        fork = multiprocessing.get_context("fork")
-        workers = [fork.Process(target=read_share, args=(data, half)) for half in halves]
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join()
-        sys.exit(any(worker.exitcode for worker in workers))
+    opening = time.perf_counter() - started, megabytes()
+    fork = multiprocessing.get_context("fork")
+    halves = np.array_split(np.random.default_rng(0).permutation(len(data)), 2)
+    seen = fork.Array("d", 2 * LOOKS)
+
+    def read_half(number: int) -> None:
+        for look, part in enumerate(np.array_split(halves[number], LOOKS)):
+            for at in part:
+                data[at]
+            seen[number * LOOKS + look] = megabytes()
+
+    workers = [fork.Process(target=read_half, args=(number,)) for number in range(2)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    print(json.dumps([*opening, min(seen), max(seen)]))
+    sys.exit(any(worker.exitcode for worker in workers))
 
 
-def read_share(data: "vm.Dataset", order: np.ndarray) -> None:
-    started, seen = time.perf_counter(), []
-    for part in np.array_split(order, 5):
-        for at in part:
-            data[at]
-        seen.append(megabytes())
-    rate = len(order) / (time.perf_counter() - started)
-    print(f"a worker's half epoch: {rate:,.0f} a second; MB after each fifth: {', '.join(seen)}")
+def read_speeds(coco128: Path, scratch: Path, rounds: int, passes: int) -> str:
+    import webdataset
+    from PIL import Image
 
-
-def read_speeds(coco128: Path, scratch: Path) -> None:
     vm.pack(coco128, scratch / "encoded")
     vm.pack(coco128, scratch / "decoded", decoded=True)
-    folders = {"folder": coco128, "pack": scratch / "encoded", "decoded pack": scratch / "decoded"}
+    folders = {"Folder": coco128, "Pack": scratch / "encoded", "Decoded pack": scratch / "decoded"}
     readers = {
         name: lambda decode, data=vm.open(folder): [s.image if decode else s.key for s in data]  # noqa: B008
         for name, folder in folders.items()
     }
-    if importlib.util.find_spec("webdataset"):
-        import webdataset
-        from PIL import Image
 
-        def pixels(item: dict) -> np.ndarray:
-            picture = Image.open(io.BytesIO(item.get("jpg") or item["png"]))
-            return np.asarray(picture.convert("RGB"))
+    def pixels(item: dict) -> np.ndarray:
+        picture = Image.open(io.BytesIO(item.get("jpg") or item["png"]))
+        return np.asarray(picture.convert("RGB"))
 
-        tars = sorted(map(str, (scratch / "encoded/shards").iterdir()))
-        readers["WebDataset, Pillow"] = lambda decode: [
-            (json.loads(item["json"]), decode and pixels(item))
-            for item in webdataset.WebDataset(tars, shardshuffle=False)
-        ]
+    tars = sorted(map(str, (scratch / "encoded/shards").iterdir()))
+    readers["WebDataset on the same shards, with Pillow"] = lambda decode: [
+        (json.loads(item["json"]), decode and pixels(item))
+        for item in webdataset.WebDataset(tars, shardshuffle=False)
+    ]
     best = {(name, decode): 0.0 for name in readers for decode in (False, True)}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, decode in best:
             started = time.perf_counter()
-            count = sum(len(readers[name](decode)) for _ in range(PASSES))
+            count = sum(len(readers[name](decode)) for _ in range(passes))
             best[name, decode] = max(best[name, decode], count / (time.perf_counter() - started))
-    print("coco128, samples a second on one thread, from the page cache: as stored / with pixels")
-    for name in readers:
-        print(f"  {name:20} {best[name, False]:8,.0f} / {best[name, True]:,.0f}")
+    rows = ([name, f"{best[name, False]:,.0f}", f"{best[name, True]:,.0f}"] for name in readers)
+    title = f"coco128, samples a second on one thread, best of {rounds}"
+    return table([title, "As stored", "With pixels"], rows)
 
 
-def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("--samples", type=int, default=1_000_000)
-    options.add_argument("--measure", nargs=2, help="used by the benchmark itself")
-    given = options.parse_args()
-    if given.measure:
-        measure(*given.measure)
-        return
-    print(machine())
-    with tempfile.TemporaryDirectory() as scratch:
-        read_speeds(given.coco128, Path(scratch))
-        import cv2
+def measure(bench: Bench) -> Section:
+    count, folder = bench.size(200, 100_000, 1_000_000), bench.scratch / "large"
+    packing = float(output_of(sys.executable, __file__, "write", folder, count))
+    seconds, opened, least, most = json.loads(output_of(sys.executable, __file__, "read", folder))
+    text = f"""{count:,} tiny samples pack in {packing:.0f} s. Opening them and reading one takes
+        {seconds:.2f} s and {opened:.0f} MB, with our imports and pyarrow's but not NumPy's. Two
+        forked workers each stay at {least:.0f} to {most:.0f} MB through a shuffled epoch."""
+    rounds, passes = bench.size((1, 1), (3, 2), (3, 5))
+    return Section([text, read_speeds(bench.coco128, bench.scratch, rounds, passes)])
 
-        cv2.setNumThreads(1)  # as the command does, so that workers are processes
-        held_out, folder = given.samples // 10, f"{scratch}/large"
-        parts = {"train": Tiny("train", given.samples - held_out), "val": Tiny("val", held_out)}
-        result = vm.pack(parts, folder, classes=["thing"])
-        print(
-            f"packed in {result.seconds:.0f} s; memory is resident (of which private)", flush=True
-        )
-        for split in ("train", ""):
-            subprocess.run([sys.executable, __file__, "--measure", folder, split], check=True)
+
+def write(folder: str, count: str) -> None:
+    """In a process without threads, as the command is, so that its workers are processes."""
+    import cv2
+
+    cv2.setNumThreads(1)
+    print(vm.pack({"train": Tiny("train", int(count))}, folder, classes=["thing"]).seconds)
 
 
 if __name__ == "__main__":
-    main()
+    if part := {"write": write, "read": open_and_read}.get("".join(sys.argv[1:2])):
+        part(*sys.argv[2:])
+    else:
+        main(measure)

@@ -1,16 +1,16 @@
-"""What a draw and a put cost with a replay pool of 128 records and of 12,800."""
+"""What a draw and a put cost with a small replay pool and with a large one."""
 
 import statistics
 import time
 
-import common
+from common import Bench, Section, main, table
 
 import visionmill as vm
 
 STOPPED = 1
 
 
-def seconds_a_turn(pool: vm.ReplayPool, stops: bool, turns: int = 2000) -> float:
+def seconds_a_turn(pool: vm.ReplayPool, stops: bool, turns: int) -> float:
     started = time.perf_counter()
     for turn in range(turns):
         drawn = pool.draw(8)
@@ -20,18 +20,17 @@ def seconds_a_turn(pool: vm.ReplayPool, stops: bool, turns: int = 2000) -> float
     return (time.perf_counter() - started) / turns
 
 
-def main() -> None:
-    options = common.parser(__doc__)
-    options.add_argument("--size", type=int, default=128, help="12,800 at 512 px take 40 GB")
-    given = options.parse_args()
-    data, recipe = vm.open(given.coco128), vm.Recipe.named("raw", size=given.size)
-    pools = [vm.ReplayPool(data, recipe, size) for size in (128, 12_800)]
-    print(common.machine())
-    for title, stops in (("all return", False), ("one in 16 stops and is replaced", True)):
-        rounds = [[seconds_a_turn(pool, stops) for pool in pools] for _ in range(5)]
+def measure(bench: Bench) -> Section:
+    sizes, turns = bench.size(((16, 32), 10), ((128, 2_560), 300), ((128, 12_800), 2000))
+    data, recipe = vm.open(bench.coco128), vm.Recipe.named("raw", size=128)
+    pools, rows = [vm.ReplayPool(data, recipe, size) for size in sizes], []
+    for title, stops in (("All records return", False), ("One in 16 is replaced", True)):
+        rounds = [[seconds_a_turn(pool, stops, turns) for pool in pools] for _ in range(5)]
         small, large = (statistics.median(each) * 1e6 for each in zip(*rounds, strict=True))
-        print(f"{title}: {small:.0f} and {large:.0f} us for 8 records, {large / small:.2f}x")
+        rows.append([title, f"{small:,.0f}", f"{large:,.0f}"])
+    head = ["A draw and a put of 8 records at 128 px, µs", *(f"A pool of {n:,}" for n in sizes)]
+    return Section([table(head, rows)])
 
 
 if __name__ == "__main__":
-    main()
+    main(measure)

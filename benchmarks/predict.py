@@ -1,15 +1,20 @@
 """`predict` on painted scenes: beside SAHI, and its time and memory as the scene grows."""
 
-import argparse
 import json
-import subprocess
 import sys
-import tempfile
-import time
 from collections import Counter
-from pathlib import Path
 
-from common import HERE, VISIONMILL, machine, peak_megabytes
+from common import (
+    HERE,
+    VISIONMILL,
+    Bench,
+    Section,
+    main,
+    output_of,
+    seconds_and_megabytes,
+    table,
+    version,
+)
 
 sys.path.insert(0, str(HERE.parent / "tests/learn"))
 from painted_shapes import painted_model, scattered, write_scene
@@ -29,61 +34,48 @@ def exact(shapes, found):
     return sum(count == 1 for count in hits.values())
 
 
-def beside_sahi(folder, model, python, rounds):
-    shapes = scattered(6000)
-    scene = write_scene(folder / "scene.tif", shapes, 6000)
-    runs = {}
+def beside_sahi(folder, model, side, rounds):
+    shapes = scattered(side)
+    scene = write_scene(folder / "scene.tif", shapes, side)
+    runs, rows = {}, []
     for turn in range(rounds):
         for stride in STRIDES:
             for merging in MERGINGS:
-                out = folder / f"out-{turn}-{stride}"
-                command = [python, HERE / "predict_peer.py", model, scene, out, stride, merging]
-                done = subprocess.run([*map(str, command)], check=True, stdout=subprocess.PIPE)
-                runs.setdefault((stride, merging), []).append(json.loads(done.stdout))
-    print(f"{len(shapes):,} shapes on 6,000 x 6,000, windows of 320, best of {rounds}\n")
-    print("| Stride | Tool | Found | Exact, once | Seconds | Times ours | CPU seconds |")
-    print("|---|---|---|---|---|---|---|")
+                call = model, scene, folder / f"out-{turn}-{stride}", stride, merging
+                result = output_of(sys.executable, HERE / "predict_peer.py", *call)
+                runs.setdefault((stride, merging), []).append(json.loads(result))
     for (stride, merging), each in runs.items():
-        ((seconds, cpu), found), ((own, _), _) = min(each), min(runs[stride, "ours"])
-        tool = "visionmill" if merging == "ours" else f"SAHI, {merging}"
-        print(
-            f"| {stride} | {tool} | {len(found):,} | {exact(shapes, found):,} | {seconds:.2f} "
-            f"| {seconds / own:.1f} | {cpu:.2f} |"
-        )
+        ((seconds, _), found), ((own, _), _) = min(each), min(runs[stride, "ours"])
+        tool = "visionmill" if merging == "ours" else f"SAHI, {merging.partition('/')[0]}"
+        counts = f"{len(found):,}", f"{exact(shapes, found):,}"
+        rows.append([tool, stride, *counts, f"{seconds:.2f}", f"{seconds / own:.1f}"])
+    method = f"""Beside SAHI {version("sahi")}: {len(shapes):,} shapes on {side:,} pixels a side, in
+        windows of 320, {f"the best of {rounds} runs" if rounds > 1 else "one run"} without imports.
+        The model is a tiny ONNX one that finds painted shapes; a real one takes far longer, which
+        narrows the gap. SAHI gets the same model, runtime and batches, and skips its pass over the
+        whole scene."""
+    return method, table(["Tool", "Stride", "Found", "Exact, once", "Seconds", "Times ours"], rows)
 
 
 def growing(folder, model, sides):
-    print("| Side | Shapes | Found | Seconds | Megapixels a second | Peak MB |")
-    print("|---|---|---|---|---|---|")
+    rows = []
     for side in sides:
         shapes = scattered(side, cell=150)  # no window is blank
-        scene, out = write_scene(folder / "large.tif", shapes, side), folder / "large.geojson"
-        started = time.perf_counter()
-        peak = peak_megabytes(*VISIONMILL, "predict", model, scene, out)
-        seconds = time.perf_counter() - started
-        found = len(json.loads(out.read_text())["features"])
-        print(
-            f"| {side:,} | {len(shapes):,} | {found:,} | {seconds:.1f} "
-            f"| {side**2 / 1e6 / seconds:.1f} | {peak:.0f} |",
-            flush=True,
-        )
+        scene, out = write_scene(folder / "large.tif", shapes, side), folder / f"{side}.geojson"
+        seconds, peak = seconds_and_megabytes(*VISIONMILL, "predict", model, scene, out, pause=0.5)
+        found = f"{len(json.loads(out.read_text())['features']):,} of {len(shapes):,}"
+        rows.append([f"{side:,}", found, f"{seconds:.1f}", f"{peak:.0f}"])
+    return table(["`predict`, pixels a side", "Shapes found", "Seconds", "Peak MB"], rows)
 
 
-def main():
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("part", choices=("sahi", "scale"))
-    options.add_argument("--python", default=sys.executable, help="one with sahi and visionmill")
-    options.add_argument("--rounds", type=int, default=2)
-    options.add_argument("--sides", type=int, nargs="+", default=(5_000, 10_000, 40_000))
-    given = options.parse_args()
-    print(machine(), end="\n\n")
-    with tempfile.TemporaryDirectory() as name:
-        model = painted_model(Path(name) / "painted.onnx")
-        if given.part == "sahi":
-            beside_sahi(Path(name), model, given.python, given.rounds)
-        else:
-            growing(Path(name), model, given.sides)
+def measure(bench: Bench) -> Section:
+    model = painted_model(bench.scratch / "painted.onnx")
+    sides = bench.size((900,), (5_000, 15_000), (5_000, 10_000, 40_000))
+    side, rounds = bench.size((600, 1), (4_200, 1), (6_000, 2))
+    return Section(
+        [growing(bench.scratch, model, sides), *beside_sahi(bench.scratch, model, side, rounds)]
+    )
 
 
 if __name__ == "__main__":
-    main()
+    main(measure)

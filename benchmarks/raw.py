@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import common
 import cv2
 import numpy as np
+from common import Bench, Section, main, table
 
 import visionmill as vm
 from visionmill._augment.unprocessing import _RGB_TO_XYZ, _XYZ_TO_CAMERAS
@@ -63,14 +63,11 @@ def check_that_both_do_the_same(sample: vm.Sample) -> None:
     assert np.abs(ours.image - theirs).mean() < 1e-4
 
 
-def main() -> None:
-    options = common.parser(__doc__)
-    options.add_argument("--pictures", type=int, default=128)
-    options.add_argument("--rounds", type=int, default=5)
-    given = options.parse_args()
+def measure(bench: Bench) -> Section:
+    count, turns = bench.size((2, 1), (32, 3), (128, 5))
     cv2.setNumThreads(1)
-    data, recipe = vm.open(given.coco128), vm.Recipe.named("night", size=SIDE)
-    samples = [data[index] for index in range(given.pictures)]
+    data, recipe = vm.open(bench.coco128), vm.Recipe.named("night", size=SIDE)
+    samples = [data[index] for index in range(count)]
     for sample in samples:
         recipe(sample, seed=0)  # decodes it, and builds the tables and the noise bank
     check_that_both_do_the_same(samples[0])
@@ -81,19 +78,24 @@ def main() -> None:
         "NumPy, float64": lambda each: plain_night(each, random, np.float64, draw(random)),
     }
     rounds: dict[str, list[float]] = {name: [] for name in makers}
-    for _ in range(given.rounds):
+    for _ in range(turns):
         for name, make in makers.items():
             # This thread's own time: BLAS's idle threads spin, which would count against NumPy.
             started = time.thread_time()
             for sample in samples:
                 make(sample)
             rounds[name].append((time.thread_time() - started) / len(samples))
-    print(common.machine())
-    ours = statistics.median(rounds["visionmill"])
-    for name, seconds in rounds.items():
-        each = statistics.median(seconds)
-        print(f"{name}: {each * 1e3:.2f} ms of CPU a decoded picture, {each / ours:.1f}x")
+    each = {name: statistics.median(seconds) * 1e3 for name, seconds in rounds.items()}
+    times = {name: spent / each["visionmill"] for name, spent in each.items()}
+    rows = ([name, f"{each[name]:.2f}", f"{times[name]:.1f}"] for name in each)
+    method = f"""`night` at {SIDE} px on {count} decoded photos, in CPU time on one thread. We read
+        the tone curve from a table and noise from a bank; NumPy computes the one and draws the
+        other."""
+    return Section(
+        [method, table(["", "ms a picture", "Times ours"], rows)],
+        headlines={"The `night` recipe, against plain NumPy": f"{times['NumPy, float32']:.1f}x"},
+    )
 
 
 if __name__ == "__main__":
-    main()
+    main(measure)

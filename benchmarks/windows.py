@@ -2,12 +2,11 @@
 
 The long clip has no labels, so it gets two made-up tracks; detection is left out on both sides.
 The whole time includes starting Python and its imports; the work's is of a call in this process,
-once both sides have run. The plain script needs 3.5 GB of memory and of the temporary folder.
+once both sides have run. With --full the plain script needs 3.5 GB of memory and of disk.
 """
 
 import shutil
 import sys
-import tempfile
 import time
 import zipfile
 from collections.abc import Callable
@@ -17,12 +16,21 @@ import av
 import cv2
 import numpy as np
 import windows_peer
-from common import HERE, VISIONMILL, machine, parser, peak_megabytes, seconds_of
+from common import (
+    HERE,
+    VISIONMILL,
+    Bench,
+    Section,
+    main,
+    rate_of,
+    seconds_and_megabytes,
+    seconds_of,
+    table,
+)
 
 import visionmill as vm
 
 PEER = [sys.executable, HERE / "windows_peer.py"]
-FEED_SECONDS = 1.5
 
 
 def repeated(video: Path, target: Path, frames: int, times: int) -> tuple[Path, Path]:
@@ -66,7 +74,7 @@ def work_seconds(function: Callable, *arguments: object) -> float:
     return time.perf_counter() - started
 
 
-def build(name: str, source: Path, labels: Path, scratch: Path, rounds: int) -> None:
+def build(name: str, source: Path, labels: Path, scratch: Path, rounds: int) -> list:
     out, arrays, times = scratch / "out", scratch / "plain.npz", []
     ours, theirs = (source.parent if source.is_dir() else source, out), (source, labels, arrays)
     for _ in range(rounds):
@@ -84,62 +92,70 @@ def build(name: str, source: Path, labels: Path, scratch: Path, rounds: int) -> 
             arrays.unlink()  # at once, so that no one waits for it to reach the disk
     best = np.reshape(times, (rounds, 2, 2)).min(axis=0)
     cells = [name, count, f"{megabytes(out):.1f} / {size:.0f}", f"{size / megabytes(out):.0f}x"]
-    cells += [f"{own:.2f} / {other:.2f} | {other / own:.1f}x" for own, other in best]
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    return cells + [f"{own:.2f} / {other:.2f}, {other / own:.1f}x" for own, other in best]
 
 
-def feed(folder: Path, cache: str | None, recipe: "vm.Recipe | None") -> float:
+def feed(folder: Path, cache: str | None, recipe: "vm.Recipe | None", seconds: float) -> float:
     """Windows a second, after one epoch to warm up."""
-    loader = vm.Loader(vm.open(folder), recipe, batch_size=8, shuffle=True, cache=cache)
-    for _ in loader:
-        pass
-    started, count = time.perf_counter(), 0
-    while time.perf_counter() - started < FEED_SECONDS:
+
+    def epoch() -> int:
+        count = 0
         for batch in loader:
             assert batch.rgb.shape[:2] == batch.mask.shape[:2] and batch.target.ndim == 4
             count += int(batch.valid.sum())
-    return count / (time.perf_counter() - started)
+        return count
+
+    with vm.Loader(vm.open(folder), recipe, batch_size=8, shuffle=True, cache=cache) as loader:
+        epoch()
+        return rate_of(epoch, seconds)
 
 
-def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("--video", type=Path, default=HERE.parents[1] / "shared/data/video")
-    options.add_argument("--frames", type=int, default=1394, help="of the long clip")
-    options.add_argument("--rounds", type=int, default=1, help="on it; TUD-Campus gets 4 more")
-    given = options.parse_args()
-    campus, clip = given.video / "TUD-Campus", given.video / "clips/one-by-one-person-detection.mp4"
-    print(machine())
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        video, labels = repeated(clip, scratch / "once.mp4", given.frames, 1)
-        print(
-            "\n| Clip | Windows | MB, ours / plain | Less | Whole, s | Faster | Work, s | Faster |"
+def memory(clip: Path, frames: int, video: Path, labels: Path, scratch: Path) -> str:
+    longer, _ = repeated(clip, scratch / "ten.mp4", frames, 10)
+    once, ten, plain = (
+        seconds_and_megabytes(*command)[1]
+        for command in (
+            (*VISIONMILL, "windows", video, scratch / "encoded"),
+            (*VISIONMILL, "windows", longer, scratch / "ten"),
+            (*PEER, video, labels, scratch / "plain.npz"),
         )
-        print("|---" * 8 + "|")
-        build("TUD-Campus", campus / "img1", campus / "gt/gt.txt", scratch, given.rounds + 4)
-        pictures = as_pictures(video, labels, scratch / "pictures")
-        build("The long clip as JPEG frames", *pictures, scratch, given.rounds)
-        build("The long clip as H.264", video, labels, scratch, given.rounds)
+    )
+    (scratch / "plain.npz").unlink()
+    return f"""Our peak memory on that clip is {once:.0f} MB, and {ten:.0f} MB at ten times its
+        length; the script takes {plain:,.0f} MB at its plain length."""
 
-        longer, _ = repeated(clip, scratch / "ten.mp4", given.frames, 10)
-        once = peak_megabytes(*VISIONMILL, "windows", video, scratch / "encoded")
-        ten = peak_megabytes(*VISIONMILL, "windows", longer, scratch / "ten")
-        plain = peak_megabytes(*PEER, video, labels, scratch / "plain.npz")
-        (scratch / "plain.npz").unlink()
-        shutil.rmtree(scratch / "ten")
-        print(f"\nPeak MB: {once:.0f}, and {ten:.0f} at ten times the length; plain {plain:.0f}")
 
-        vm.windows(video, scratch / "raw", decoded=True)
-        recipe = vm.Recipe([vm.ops.HorizontalFlip(), vm.ops.Affine(scale=(0.8, 1.2))])
-        print("\n| Windows a second, float32 | As stored | Flip and zoom |\n|---|---|---|")
+def measure(bench: Bench) -> Section:
+    frames, rounds, seconds = bench.size((40, 1, 0.01), (280, 3, 0.7), (1394, 5, 1.5))
+    campus, scratch = bench.data / "video/TUD-Campus", bench.scratch
+    clip = bench.data / "video/clips/one-by-one-person-detection.mp4"
+    video, labels = repeated(clip, scratch / "once.mp4", frames, 1)
+    pictures = as_pictures(video, labels, scratch / "pictures")
+    builds = [
+        build(
+            f"TUD-Campus, best of {rounds}", campus / "img1", campus / "gt/gt.txt", scratch, rounds
+        ),
+        build(f"{frames:,} frames as JPEG", *pictures, scratch, 1),
+        build(f"{frames:,} frames as H.264", video, labels, scratch, 1),
+    ]
+    peaks = memory(clip, frames, video, labels, scratch)
+    vm.windows(video, scratch / "raw", decoded=True)
+    recipe = vm.Recipe([vm.ops.HorizontalFlip(), vm.ops.Affine(scale=(0.8, 1.2))])
+    feeds = [
+        [title, *(f"{feed(scratch / folder, cache, each, seconds):.0f}" for each in (None, recipe))]
         for title, folder, cache in (
-            ("Encoded, no cache", "encoded", None),
-            ("Encoded, cached", "encoded", "auto"),
-            ("Raw", "raw", None),
-        ):
-            rates = (f"{feed(scratch / folder, cache, each):.0f}" for each in (None, recipe))
-            print(f"| {title} | {' | '.join(rates)} |", flush=True)
+            ("Encoded frames, no cache", "encoded", None),
+            ("Encoded frames, cached", "encoded", "auto"),
+            ("Raw frames", "raw", None),
+        )
+    ]
+    method = """Beside `benchmarks/windows_peer.py`, which loads each window's frames into float16
+        arrays and saves one uncompressed .npz. Detection is left out: the longer clip gets two
+        made-up tracks. We use two workers, and the script one."""
+    head = ["Ours / plain", "Windows", "MB", "Less disk", "Whole command, s", "Without start-up, s"]
+    feed_head = ["The Loader's windows a second, float32", "As stored", "Flip and zoom"]
+    return Section([method, table(head, builds), peaks, table(feed_head, feeds)])
 
 
 if __name__ == "__main__":
-    main()
+    main(measure)
