@@ -276,3 +276,12 @@ def test_only_pillows_families_get_smoothed_pictures(tmp_path):
         _, [(_, batch)] = detector.prepare([picture]).inputs
         wanted = cv2.resize(picture, (100, 100), interpolation=way)
         assert (np.rint(batch[0].transpose(1, 2, 0) * 255) == wanted).all()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.txt", "café\r\ndog\r\n"), ("a.yaml", "names: [café, dog]\r\n")]
+)
+def test_class_names_as_windows_tools_save_them(tmp_path, encoding, name, text):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    assert read_names(tmp_path / name) == ["café", "dog"]

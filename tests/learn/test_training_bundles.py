@@ -197,7 +197,7 @@ def test_a_version_1_bundle_opens(tmp_path):
     assert (detector.subject.chips.size, detector.subject.statistics.high) == (96, (250, 251, 252))
     newer = (SAMPLES / "bundle-v1.onnx").read_bytes().replace(b'","version":1}', b'","version":2}')
     (tmp_path / "newer.onnx").write_bytes(newer)
-    with pytest.raises(vm.InputError, match="of version 2; update visionmill"):
+    with pytest.raises(vm.InputError, match="of version 2; upgrade visionmill"):
         load_detector(tmp_path / "newer.onnx")
 
 

@@ -1,6 +1,7 @@
 import struct
 import tracemalloc
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
@@ -228,3 +229,14 @@ def test_error_measures():
     assert vf.end_point_error([[1, 2, 2]], [[0, 0, 0]], [True]) == 3
     with pytest.raises(vm.UsageError, match="last axis"):
         vf.end_point_error(np.zeros((2, 5, 4)), np.zeros((2, 5, 4)), np.ones((5, 4)))
+
+
+def test_threads_that_write_into_one_folder_each_get_their_own_file(tmp_path):
+    def write_one(number):
+        vm.flow.write_flow(tmp_path / f"{number}.flo", np.full((60, 80, 2), number))
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(write_one, range(200)))
+    assert len(list(tmp_path.iterdir())) == 200
+    for number in range(200):
+        assert (vm.flow.read_flow(tmp_path / f"{number}.flo")[0] == number).all()

@@ -7,44 +7,23 @@ import struct
 
 import numpy as np
 
-from visionmill._runtime.arrays import SIZE_LIMIT, Array, within_size_limit
-from visionmill._runtime.errors import InputError, UsageError
+from visionmill._codecs.binary import (
+    HEADER_GAP,
+    broken,
+    check_header_size,
+    check_length,
+    wrong_start,
+)
+from visionmill._runtime.arrays import Array
+from visionmill._runtime.errors import UsageError
 
 FLO_MAGIC = b"PIEH"  # 202021.25 as a little-endian float
 PFM_MAGIC = re.compile(rb"P[Ff]\s")
-_GAP = rb"(?:\s|#[^\n]*\n)+"
 _PFM_HEADER = re.compile(
     rb"P([Ff])%b([-+]?\d+)%b([-+]?\d+)%b([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(\s+)"
-    % (_GAP, _GAP, _GAP)
+    % (HEADER_GAP, HEADER_GAP, HEADER_GAP)
 )
 _LONGEST_HEADER = 1024
-
-
-def broken(cause: str, file: str, kind: str = "broken-map") -> InputError:
-    return InputError(cause, file=file, kind=kind)
-
-
-def wrong_start(content: bytes, expected: str, file: str) -> InputError:
-    if content.startswith(b"version https://git-lfs"):
-        return broken("it is a Git LFS pointer, which `git lfs pull` turns into the file", file)
-    found = f"it starts with {content[:4]!r}" if content else "it is empty"
-    return broken(f"the magic number is wrong: {found}, so it is not {expected}", file)
-
-
-def check_header_size(width: int, height: int, file: str) -> None:
-    if min(width, height) < 1 or not within_size_limit((width, height)):
-        cause = f"its header gives an absurd size, {width} x {height}; {SIZE_LIMIT}"
-        raise broken(cause, file, "too-large")
-
-
-def check_length(found: int, needed: int, width: int, height: int, file: str) -> None:
-    """Before anything of the header's size is allocated."""
-    if found != needed:
-        what = (
-            "the file is cut off" if found < needed else "the file is longer than its header says"
-        )
-        cause = f"{what}: {width} x {height} takes {needed:,} bytes of values, and it has {found:,}"
-        raise broken(f"{cause}; copy it again, as a binary file", file)
 
 
 def decode_flo(content: bytes, file: str) -> Array:

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from visionmill._codecs import float_maps
-from visionmill._codecs.float_maps import broken
+from visionmill._codecs.binary import broken, check_header_size, wrong_start
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.errors import InputError, UsageError
 
@@ -40,7 +40,7 @@ def decode_map(kind: Kind, content: bytes, file: str, scale: float | None = None
         values = float_maps.decode_flo(content, file)
     else:
         flo = "a .flo (202021.25), " if kind == "flow" else "a "
-        raise float_maps.wrong_start(content, f"{flo}PNG or PFM file", file)
+        raise wrong_start(content, f"{flo}PNG or PFM file", file)
     if (values.ndim == 3) != (kind == "flow"):
         other = "disparity" if kind == "flow" else "flow"
         raise broken(f"by its number of bands it holds {other}, not {kind}", file)
@@ -109,7 +109,7 @@ def _deep_png(kind: Kind, content: bytes, file: str) -> Array:
     if len(content) < 33:
         raise broken("the file is cut off within its header", file)
     width, height, bits, colour = struct.unpack_from(">IIBB", content, 16)
-    float_maps.check_header_size(width, height, file)
+    check_header_size(width, height, file)
     if bits != 16:
         cause = (
             f"this is an 8-bit PNG, and KITTI's {kind} has 16 bits; it is a picture for people to "

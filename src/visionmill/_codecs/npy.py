@@ -39,13 +39,18 @@ class Header(NamedTuple):
         return (*self.shape[1:], self.shape[0]) if self.bands_first else (*self.shape, 1)[:3]
 
 
-def read_header(content: bytes) -> Header:
-    """From the file's first `HEAD_BYTES`. Raises `ValueError` unless it is a picture's."""
+def read_any_header(content: bytes) -> Header:
+    """From the file's first `HEAD_BYTES`."""
     file, form = io.BytesIO(content[:HEAD_BYTES]), np.lib.format
     read = (
         form.read_array_header_1_0 if form.read_magic(file)[0] == 1 else form.read_array_header_2_0
     )
-    header = Header(*read(file), file.tell())
+    return Header(*read(file), file.tell())
+
+
+def read_header(content: bytes) -> Header:
+    """Raises `ValueError` unless it is a picture's."""
+    header = read_any_header(content)
     if header.dtype.kind not in "uif":
         raise NotAPicture(f"it holds {header.dtype} values, not numbers")
     shape = header.shape

@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from visionmill._codecs.float_maps import broken, wrong_start
+from visionmill._codecs.binary import broken, wrong_start
 from visionmill._runtime.arrays import Array
 
 _LONGEST_HEADER = 1 << 16

@@ -6,13 +6,12 @@ import re
 
 import numpy as np
 
-from visionmill._codecs.float_maps import check_header_size, check_length
+from visionmill._codecs.binary import HEADER_GAP, check_header_size, check_length
 from visionmill._codecs.pictures import EncodedPicture
 from visionmill._runtime.arrays import Array, to_8_bits
 from visionmill._runtime.errors import InputError
 
-_GAP = rb"(?:\s|#[^\n]*\n)+"
-_HEADER = re.compile(rb"P6%b(\d+)%b(\d+)%b255\s" % (_GAP, _GAP, _GAP))
+_HEADER = re.compile(rb"P6%b(\d+)%b(\d+)%b255\s" % (HEADER_GAP, HEADER_GAP, HEADER_GAP))
 
 
 class PpmPicture(EncodedPicture):

@@ -17,6 +17,7 @@ import cv2
 import numpy as np
 
 from visionmill._codecs import camera, npy, rod, tiff
+from visionmill._codecs.binary import LFS_POINTER
 from visionmill._codecs.levels import LevelsError, RawReading, normalised
 from visionmill._codecs.pictures import RAW_TYPES, EncodedPicture, file_type_of_name, upright
 from visionmill._runtime.arrays import Array, Size, white
@@ -95,7 +96,7 @@ class RawPicture(EncodedPicture):
         try:
             found = super()._type_of_content()
         except ValueError:
-            if not self.content or self.content.startswith(b"version https://git-lfs"):
+            if not self.content or self.content.startswith(LFS_POINTER):
                 raise
             found = None
         if named == "camera" and found in (None, "tiff"):

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from visionmill._codecs.text import decode_text
 from visionmill._codecs.tf_messages import decode_label_map
 from visionmill._formats.base import MAX_CLASSES
 from visionmill._runtime.errors import InputError
@@ -26,7 +27,7 @@ def read_names(given: Names | str | os.PathLike[str]) -> Names:
     if not isinstance(given, (str, os.PathLike)):
         return checked_names(given, "classes")
     path = os.fspath(given)
-    text = read_file(path, _MAX_BYTES).decode("utf-8-sig", "replace")
+    text = decode_text(read_file(path, _MAX_BYTES), path)
     extension = path.rpartition(".")[2].lower()
     if extension == "pbtxt":
         items = decode_label_map(text, path)

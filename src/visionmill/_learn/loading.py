@@ -16,7 +16,7 @@ from visionmill._learn.onnx_detector import OnnxDetector
 from visionmill._learn.recognising import LAYOUTS
 from visionmill._learn.session import Session
 from visionmill._learn.training.bundle import BUNDLE_FILE, BUNDLE_KEY, LARGEST_BUNDLE
-from visionmill._runtime.errors import InputError, UsageError, suggest, whole_number
+from visionmill._runtime.errors import InputError, UsageError, require_known, whole_number
 from visionmill._runtime.storage import is_remote, open_storage, write_file
 from visionmill._scenes.files import File
 
@@ -35,10 +35,9 @@ def load_detector(
 ) -> Detector:
     if isinstance(model, Detector):
         return model
-    if device not in _DEVICES:
-        raise UsageError(f"there is no device '{device}'; {suggest(device, _DEVICES)}")
-    if layout not in (None, *LAYOUTS):
-        raise UsageError(f"there is no layout '{layout}'; {suggest(layout, LAYOUTS)}")
+    require_known("device", device, _DEVICES)
+    if layout is not None:
+        require_known("layout", layout, LAYOUTS)
     side = None if input_size is None else whole_number("input_size", input_size, 16, 8192)
     names = None if classes is None else read_names(classes)
     if callable(model):

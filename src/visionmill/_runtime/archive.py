@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import threading
 import zipfile
@@ -10,7 +9,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from visionmill._runtime.errors import InputError, Problem
-from visionmill._runtime.storage import MAX_FOLDER_DEPTH, ReadOnly, Storage, is_hidden
+from visionmill._runtime.storage import (
+    MAX_FOLDER_DEPTH,
+    ReadOnly,
+    Storage,
+    is_hidden,
+    open_seekable,
+)
 
 # Text shrinks by a hundred at the most; more than this is a file made to fill the memory.
 MAX_INFLATION = 1000
@@ -93,7 +98,7 @@ class ZipStorage(ReadOnly):
     def _archive(self) -> zipfile.ZipFile:
         if self._opened is None or self._opened[0] != os.getpid():  # a fork may inherit its lock
             try:
-                file = io.BufferedReader(RangeFile(self._storage, self._key), 1 << 16)
+                file = open_seekable(self._storage, self._key, 1 << 16)
                 self._opened = os.getpid(), zipfile.ZipFile(file)
             except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError) as error:
                 cause = f"it is not a whole zip file ({error}); download or make it again"
@@ -113,35 +118,6 @@ class ZipStorage(ReadOnly):
             return
         file = self._storage.address(self._key)
         self.problems.append(InputError(cause, file=file, kind="unsafe-path").problem)
-
-
-class RangeFile(io.RawIOBase):
-    """One stored file, for code that wants to seek and read."""
-
-    def __init__(self, storage: Storage, key: str) -> None:
-        self._storage, self._key = storage, key
-        self._size, self._at = storage.size(key), 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        at = offset + (0, self._at, self._size)[whence]
-        if at < 0:
-            raise OSError("cannot seek before the start")
-        self._at = at
-        return at
-
-    def readinto(self, buffer: Any) -> int:
-        if self._at >= self._size:
-            return 0
-        content = self._storage.read(self._key, self._at, len(buffer))
-        buffer[: len(content)] = content
-        self._at += len(content)
-        return len(content)
 
 
 def _name_of(member: zipfile.ZipInfo) -> str:

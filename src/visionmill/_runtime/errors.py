@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -90,6 +91,20 @@ def whole_number(name: str, value: int, least: int, most: int) -> int:
     except TypeError:
         pass
     raise UsageError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+
+
+def real_number(name: str, value: float, least: float, most: float) -> float:
+    try:
+        if math.isfinite(value) and least <= value <= most:
+            return float(value)
+    except (TypeError, OverflowError):
+        pass
+    raise UsageError(f"{name} must be a number from {least:g} to {most:g}, not {excerpt(value)}")
+
+
+def require_known(what: str, name: object, valid: Collection[str]) -> None:
+    if name not in tuple(valid):
+        raise UsageError(f"there is no {what} '{name}'; {suggest(name, valid)}")
 
 
 def excerpt(value: object) -> str:

@@ -19,7 +19,12 @@ from concurrent import futures
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
-from visionmill._runtime.errors import UsageError, VisionmillError, suggest, whole_number
+from visionmill._runtime.errors import (
+    UsageError,
+    VisionmillError,
+    require_known,
+    whole_number,
+)
 from visionmill._runtime.extras import import_extra
 
 Item = TypeVar("Item")
@@ -200,8 +205,7 @@ def make_executor(
 
     address, gpu: for `ray`, the cluster, and whether each worker needs a GPU.
     """
-    if name not in _NAMES:
-        raise UsageError(f"there is no executor '{name}'; {suggest(name, _NAMES)}")
+    require_known("executor", name, _NAMES)
     if name == "ray":
         import_extra("ray", "ray", "--executor ray")
         from visionmill._runtime.cluster.executor import OnRay

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+from visionmill._codecs.binary import LFS_POINTER
 from visionmill._codecs.pictures import FILE_TYPES, MAX_PICTURE_BYTES, EncodedPicture
 from visionmill._runtime.errors import InputError, UsageError
 from visionmill._scenes.files import File, Path
@@ -46,7 +47,7 @@ def open_scene(path: Path, bands: Sequence[int] | None = None, gsd: float | None
 
 def _if_picture(file: File) -> bytes:
     head = file.head()
-    if head.startswith((b"RIFF", b"BM", b"version https://git-lfs")):
+    if head.startswith((b"RIFF", b"BM", LFS_POINTER)):
         return file.read(MAX_PICTURE_BYTES)
     cause = "it is not a GeoTIFF, VRT, JPEG 2000 or plain picture" if head else "the file is empty"
     raise InputError(cause, file=file.address, kind="broken-scene")

@@ -115,7 +115,7 @@ class Statistics:
         stored = decode_json(file.read(1 << 20), file.address)
         try:
             if stored["version"] != VERSION:
-                cause = f"it is of version {stored['version']}; update visionmill to read it"
+                cause = f"it is of version {stored['version']}; upgrade visionmill to read it"
                 raise InputError(cause, file=file.address, kind="bad-statistics")
             bands = tuple(map(int, stored["bands"]))
             mean, std, low, high = columns = [

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import io
 from collections import deque
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from visionmill._runtime.archive import RangeFile
 from visionmill._runtime.arrays import SIZE_LIMIT, within_size_limit
 from visionmill._runtime.errors import InputError, Problem, warning
 from visionmill._runtime.extras import import_extra
-from visionmill._runtime.storage import Storage, is_remote
+from visionmill._runtime.storage import Storage, is_remote, open_seekable
 from visionmill._video.cuts import is_torn, shortfall, whole_packets
 from visionmill._video.frames import Frame
 from visionmill._video.scaling import Decoded, Scaler, turn_of
@@ -117,7 +115,7 @@ class Video:
     def _opened(self) -> Iterator[tuple[Any, Any]]:
         av = library()
         buffer = _REMOTE_BUFFER if is_remote(self._file) else _LOCAL_BUFFER
-        file = io.BufferedReader(RangeFile(self._storage, self._key), buffer)
+        file = open_seekable(self._storage, self._key, buffer)
         try:
             container = av.open(file, container_options=_OPTIONS, metadata_errors="ignore")
         except (av.FFmpegError, OSError) as error:

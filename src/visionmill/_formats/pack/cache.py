@@ -14,6 +14,7 @@ import google_crc32c
 from visionmill._formats.pack.manifest import File
 from visionmill._runtime.digest import digest
 from visionmill._runtime.errors import OutputError, UsageError
+from visionmill._runtime.storage import cache_folder
 from visionmill._runtime.storage.locks import locked
 
 LIMIT_VARIABLE = "VISIONMILL_SHARD_CACHE_MB"
@@ -26,9 +27,7 @@ class ShardCache:
     """A copy's name comes from its checksum and size, so it is never out of date."""
 
     def __init__(self) -> None:
-        home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA")
-        home = home or os.path.expanduser("~/.cache")
-        self.folder = os.path.abspath(os.path.join(home, "visionmill", "shards"))
+        self.folder = os.path.abspath(cache_folder() / "shards")
         given = os.environ.get(LIMIT_VARIABLE) or _USUAL_MEGABYTES
         try:
             self.limit = max(0, int(float(given) * 1e6))

@@ -16,9 +16,8 @@ from visionmill._formats.pack.cache import ShardCache
 from visionmill._formats.pack.downloads import Downloads
 from visionmill._formats.pack.index import arrow
 from visionmill._formats.pack.manifest import File, Shard
-from visionmill._runtime.archive import RangeFile
 from visionmill._runtime.errors import InputError
-from visionmill._runtime.storage import LocalStorage, Storage, is_remote
+from visionmill._runtime.storage import LocalStorage, Storage, is_remote, open_seekable
 
 TRIES = 3
 _LOCAL_PIECE, _REMOTE_PIECE = 1 << 20, 16 << 20
@@ -64,7 +63,7 @@ class PackFiles:
                 if _is_whole(file, iter([content := b"".join(self._pieces(file))])):
                     return io.BytesIO(content)
             elif _is_whole(file, self._pieces(file)):
-                return io.BufferedReader(RangeFile(self._storage, file.name))
+                return open_seekable(self._storage, file.name)
         raise self.damaged(file, "its size or checksum is wrong")
 
     def record(self, shard: Shard, offset: int, length: int, crc: int) -> bytes | memoryview:

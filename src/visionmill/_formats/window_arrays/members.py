@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 import struct
 import zipfile
@@ -11,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from visionmill._codecs.npy import read_any_header
+from visionmill._formats.window_arrays.crc32 import joined_crc32
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.storage import Storage
 
@@ -19,7 +20,6 @@ _MOST_HEADER_BYTES = 10_240
 _MOST_MARKS = 512  # each holds about 50 KB
 _READ, _FED = 1 << 20, 1 << 14  # an inflater's copy keeps what it was last fed, so that is little
 _DIFFERS = "its checksum differs, so any window may be wrong"
-_CRC32 = 0xEDB88320  # its polynomial; the highest bit stands for 1
 
 
 class _Mark(NamedTuple):
@@ -75,27 +75,24 @@ class Member:
             return
         self._crcs[index] = zlib.crc32(content)
         if len(self._crcs) == self.shape[0]:
-            whole, shift = zlib.crc32(self._stored(0, self._first)), _power(8 * self.row_bytes)
-            for row in range(self.shape[0]):
-                whole = _product(whole, shift) ^ self._crcs[row]
-            if whole != self._entry.CRC:
+            header = zlib.crc32(self._stored(0, self._first))
+            rows = (self._crcs[row] for row in range(self.shape[0]))
+            if joined_crc32(header, rows, self.row_bytes) != self._entry.CRC:
                 del self._crcs[index]  # so that it fails again
                 raise ValueError(_DIFFERS)
 
     def _read_header(self) -> int:
         length = min(_MOST_HEADER_BYTES, self._entry.file_size)
         if self._entry.compress_type == zipfile.ZIP_STORED:
-            head = io.BytesIO(self._stored(0, length))
+            head = self._stored(0, length)
         else:
-            head = io.BytesIO(self._inflate(_beginning(), length)[0])
-        version, npy = np.lib.format.read_magic(head), np.lib.format
-        read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-        self.shape, is_fortran, self.dtype = read(head)
+            head = self._inflate(_beginning(), length)[0]
+        self.shape, is_fortran, self.dtype, start = read_any_header(head)
         if self.dtype.kind not in "fiub":
             raise ValueError(f"it holds {self.dtype}, not numbers; save it as one float16 array")
         if is_fortran:
             raise ValueError("it is in Fortran order; save np.ascontiguousarray of it")
-        return head.tell()
+        return start
 
     def _stored(self, start: int, length: int) -> bytes:
         content = self._storage.read(self._key, self._start + start, length)
@@ -137,23 +134,6 @@ class Member:
         if mark.at == self._entry.file_size and mark.crc32 != self._entry.CRC:
             raise ValueError(_DIFFERS)
         return content, mark
-
-
-def _product(a: int, b: int) -> int:
-    """Of two polynomials, modulo CRC-32's. Python's zlib cannot join two checksums."""
-    product = 0
-    for bit in range(31, -1, -1):
-        product ^= b * (a >> bit & 1)
-        b = b >> 1 ^ _CRC32 * (b & 1)
-    return product
-
-
-def _power(exponent: int) -> int:
-    """Of x: times this, a checksum moves on by so many bits."""
-    power = 1 << 31
-    for bit in f"{exponent:b}":
-        power = _product(_product(power, power), 1 << 31 - int(bit))
-    return power
 
 
 def _beginning() -> _Mark:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import io
-import os
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from visionmill._runtime.archive import RangeFile
 from visionmill._runtime.arrays import Array
-from visionmill._runtime.errors import OutputError, UsageError
-from visionmill._runtime.storage import LocalStorage, Storage, open_storage
-from visionmill._runtime.storage.locks import try_lock
+from visionmill._runtime.storage import (
+    Storage,
+    open_seekable,
+    write_file,
+)
 
 ARRAYS_VERSION = 1
 _OURS = b"visionmill-window-arrays "
@@ -25,7 +25,7 @@ Streams = Mapping[str, tuple[tuple[int, ...], Iterable[Array]]]
 
 
 def open_zip(storage: Storage, key: str) -> zipfile.ZipFile:
-    return zipfile.ZipFile(io.BufferedReader(RangeFile(storage, key), 1 << 16))
+    return zipfile.ZipFile(open_seekable(storage, key, 1 << 16))
 
 
 def label_of(identity: str) -> bytes:
@@ -43,31 +43,7 @@ def label_in(storage: Storage, key: str) -> bytes | None:
 
 
 def write_arrays(file: str, streams: Streams, label: bytes) -> None:
-    """Whole or not at all."""
-    storage, pieces = open_storage(file), _pieces(streams, label)
-    if not isinstance(storage, LocalStorage):
-        storage.write_root(cast(Any, pieces))
-        return
-    folder, name = os.path.split(storage.root)
-    # Always the same name, so that the next run takes back the gigabytes that a killed one left.
-    scratch = os.path.join(folder, f".{name}.part")
-    try:
-        os.makedirs(folder, exist_ok=True)
-        with open(scratch, "ab") as opened:
-            if not try_lock(opened.fileno()):
-                cause = "another run is writing it; wait for that, or choose another output"
-                raise UsageError(cause, file=file, kind="output-in-use")
-            try:
-                opened.truncate(0)
-                opened.writelines(pieces)
-                opened.flush()
-            except BaseException:
-                with contextlib.suppress(OSError):
-                    os.unlink(scratch)
-                raise
-        os.replace(scratch, storage.root)
-    except OSError as error:
-        raise OutputError(f"cannot write here: {error.strerror}", file=file) from error
+    write_file(file, _pieces(streams, label), is_large=True)
 
 
 class _Sink(io.RawIOBase):

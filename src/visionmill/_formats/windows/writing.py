@@ -18,7 +18,7 @@ from visionmill._formats.windows.manifest import TABLE_NAME, Manifest, TableFile
 from visionmill._formats.windows.reader import reworded
 from visionmill._formats.windows.tables import SPLITS, Windows, encode_windows
 from visionmill._runtime.digest import digest
-from visionmill._runtime.errors import InputError, UsageError, suggest
+from visionmill._runtime.errors import InputError, UsageError, require_known
 from visionmill._runtime.storage import LocalStorage, Storage, is_hidden, is_within, open_storage
 
 PACK_MANIFEST = f"{FRAMES}/{pack.MANIFEST}"
@@ -93,8 +93,8 @@ def write_split(data: WindowsDataset, output: Storage, splits: Sequence[str | No
     Every frame is copied, so the table of frames stays as it is.
     """
     stored, source = data._stored, data._stored.storage
-    for name in set(splits) - {None, *SPLITS}:
-        raise UsageError(f"there is no split '{name}'; {suggest(name, SPLITS)}")
+    for name in set(splits) - {None}:
+        require_known("split", name, SPLITS)
     chosen = [(row, name) for row, name in zip(data._rows.tolist(), splits, strict=True) if name]
     if not chosen:
         raise UsageError("no window is left for any split", file=source.address())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gzip
-import io
 import os
 import shutil
 import tarfile
@@ -11,9 +10,8 @@ import zlib
 from pathlib import Path, PureWindowsPath
 from typing import IO, cast
 
-from visionmill._runtime.archive import RangeFile
 from visionmill._runtime.errors import InputError, OutputError, UsageError
-from visionmill._runtime.storage import MAX_FOLDER_DEPTH, is_hidden, open_storage
+from visionmill._runtime.storage import MAX_FOLDER_DEPTH, is_hidden, open_seekable, open_storage
 
 MAX_BYTES = 32 << 30
 MAX_MEMBERS = 20_000
@@ -40,7 +38,7 @@ def unpack(
     if open_storage(address).kind() != "file":
         raise UsageError("there is no such archive", file=address, kind="no-archive")
     above, name = os.path.split(address)
-    source = io.BufferedReader(RangeFile(open_storage(above or "."), name), _PIECE)
+    source = open_seekable(open_storage(above or "."), name, _PIECE)
     scratch = target.with_name(f".{target.name}.unpacking")
     shutil.rmtree(scratch, ignore_errors=True)
     try:

@@ -8,10 +8,9 @@ import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from visionmill._loading.disk_cache import default_folder
 from visionmill._runtime.digest import digest
 from visionmill._runtime.errors import OutputError
-from visionmill._runtime.storage import STATE_FOLDER, Storage
+from visionmill._runtime.storage import STATE_FOLDER, Storage, cache_folder
 from visionmill._runtime.storage.credentials import connection_settings
 
 RECEIPT_VERSION = 1
@@ -57,7 +56,7 @@ class Receipt:
 def mirror_of(address: str) -> Path:
     """The same path each time, so that a new start finds what a killed one left."""
     name = digest(ascii((address, connection_settings(address).get("endpoint"))).encode())
-    path = default_folder() / "runs" / name
+    path = cache_folder() / "runs" / name
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:

@@ -61,7 +61,7 @@ class Bundle(msgspec.Struct, frozen=True):
     def decode(cls, text: str, file: str) -> Bundle:
         try:
             if (version := msgspec.json.decode(text, type=Versioned).version) != VERSION:
-                cause = f"the bundle is of version {version}; update visionmill to run it"
+                cause = f"the bundle is of version {version}; upgrade visionmill to run it"
                 raise InputError(cause, file=file, kind="bad-model")
             return msgspec.json.decode(text, type=cls)
         except msgspec.DecodeError as error:

@@ -102,7 +102,7 @@ class Shelf:
         content = read_whole(self._run, key, 64 << 20)
         try:
             if (version := msgspec.json.decode(content, type=Versioned).version) > VERSION:
-                cause = f"it is of version {version}; update visionmill to read it"
+                cause = f"it is of version {version}; upgrade visionmill to read it"
                 raise UsageError(cause, file=self._run.address(key), kind="bad-checkpoint")
             sealed = msgspec.json.decode(content, type=_Sealed)
             if digest(bytes(sealed.record)) == sealed.digest:

@@ -10,7 +10,15 @@ from visionmill._runtime.storage.base import (
     is_hidden,
     is_within,
 )
+from visionmill._runtime.storage.keys import (
+    counting_order,
+    extension_of,
+    folder_of,
+    name_of,
+    stem_of,
+)
 from visionmill._runtime.storage.local import LocalStorage
+from visionmill._runtime.storage.local_files import cache_folder
 from visionmill._runtime.storage.opening import (
     is_remote,
     open_storage,
@@ -18,6 +26,7 @@ from visionmill._runtime.storage.opening import (
     read_whole,
     write_file,
 )
+from visionmill._runtime.storage.seekable import open_seekable
 from visionmill._runtime.storage.views import ReadOnly, Redirected
 
 __all__ = [
@@ -29,12 +38,19 @@ __all__ = [
     "ReadOnly",
     "Redirected",
     "Storage",
+    "cache_folder",
+    "counting_order",
+    "extension_of",
     "fold_name",
+    "folder_of",
     "is_hidden",
     "is_remote",
     "is_within",
+    "name_of",
+    "open_seekable",
     "open_storage",
     "read_file",
     "read_whole",
+    "stem_of",
     "write_file",
 ]

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Literal, Protocol
 
+from visionmill._runtime.errors import UsageError
+
 # A job's own files (ledger, lock, half-written files) live in this folder of its output.
 STATE_FOLDER = ".visionmill"
 MAX_FOLDER_DEPTH = 64
@@ -74,3 +76,8 @@ def is_within(path: str, folder: str) -> bool:
     return os.path.join(os.path.normcase(path), "").startswith(
         os.path.join(os.path.normcase(folder), "")
     )
+
+
+def in_use(address: str) -> UsageError:
+    cause = "another run is writing here; wait for it, or choose another output"
+    return UsageError(cause, file=address, kind="output-in-use")

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import psutil
 
 from visionmill._runtime.digest import digest
-from visionmill._runtime.errors import OutputError, UsageError, VisionmillError
-from visionmill._runtime.storage.base import TAKEN_OVER
+from visionmill._runtime.errors import OutputError, VisionmillError
+from visionmill._runtime.storage.base import TAKEN_OVER, in_use
 from visionmill._runtime.storage.bucket import Bucket
 
 RENEW_SECONDS = 3.0
@@ -52,7 +52,7 @@ class Lease:
     def held(self) -> Iterator[None]:
         tag, was_abandoned = self._wait_until_free()
         if not self._write(tag):
-            raise self._in_use()
+            raise in_use(self._address)
         if was_abandoned:
             time.sleep(RENEW_SECONDS)  # until its owner's workers have all noticed; see `Lent`
         ended = threading.Event()
@@ -110,13 +110,9 @@ class Lease:
             time.sleep(RENEW_SECONDS / 6)
             if (now := self._bucket.get(self._path)) != first:
                 if now and now[0]:
-                    raise self._in_use()
+                    raise in_use(self._address)
                 return now[1] if now else None, False
         return first[1], True
-
-    def _in_use(self) -> UsageError:
-        cause = "another run is writing here; wait for it, or choose another output"
-        return UsageError(cause, file=self._address, kind="output-in-use")
 
 
 class Lent:

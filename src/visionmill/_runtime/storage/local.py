@@ -20,13 +20,14 @@ from visionmill._runtime.storage.base import (
     TAKEN_OVER,
     UNSETTLED,
     Content,
+    in_use,
     is_within,
 )
+from visionmill._runtime.storage.local_files import read_range, write_new
 from visionmill._runtime.storage.locks import try_lock
 
 # Within one tick of a file system's clock, a second edit can leave a file's times as they are.
 _FINE_TICK_NS, _COARSE_TICK_NS = 50_000_000, 2_000_000_000
-_BINARY = getattr(os, "O_BINARY", 0)
 
 
 class LocalStorage:
@@ -131,7 +132,7 @@ class LocalStorage:
         if length <= 0:
             return b""
         try:
-            return _read(self._prefix + key, start, length)
+            return read_range(self._prefix + key, start, length)
         except OSError as error:
             raise self._unreadable(key, error) from error
 
@@ -146,7 +147,7 @@ class LocalStorage:
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(own)
                 self._own_scratch = own
-            _write_new(scratch, content)
+            write_new(scratch, content)
             try:
                 os.replace(scratch, self._prefix + key)
             except FileNotFoundError:
@@ -190,8 +191,7 @@ class LocalStorage:
                 os.makedirs(self._writable_folder(f"{STATE_FOLDER}/lock"), exist_ok=True)
                 lock = held.enter_context(open(self._prefix + f"{STATE_FOLDER}/lock", "ab"))
                 if not _lock(lock.fileno()):
-                    cause = "another run is writing here; wait for it, or choose another output"
-                    raise UsageError(cause, file=self.address(), kind="output-in-use")
+                    raise in_use(self.address())
                 shutil.rmtree(self._all_scratch, ignore_errors=True)
                 folder = self._writable_folder(f"{STATE_FOLDER}/tmp/")
                 self._scratch = os.path.join(folder, secrets.token_hex(4))
@@ -242,46 +242,6 @@ def _on_a_worker(shown: str, root: str, landmark: str, is_claimed: bool) -> Loca
         storage._scratch, storage._worker = landmark, f"{secrets.token_hex(4)}-"
         storage._scratch_numbers = itertools.count()
     return storage
-
-
-def write_local_file(path: str, content: Content) -> None:
-    real = os.path.realpath(os.path.expanduser(path))
-    scratch = os.path.join(os.path.dirname(real), f".visionmill-{os.getpid()}.tmp")
-    try:
-        os.makedirs(os.path.dirname(real), exist_ok=True)
-        _write_new(scratch, content)
-        os.replace(scratch, real)
-    except OSError as error:
-        raise OutputError(f"cannot write here: {error.strerror}", file=path) from error
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(scratch)
-
-
-def _read(path: str, start: int, length: int) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY | _BINARY)
-    try:
-        if start:
-            os.lseek(descriptor, start, os.SEEK_SET)
-        pieces = []
-        while length and (piece := os.read(descriptor, length)):
-            pieces.append(piece)
-            length -= len(piece)
-        return b"".join(pieces)  # of one piece, that is no copy
-    finally:
-        os.close(descriptor)
-
-
-def _write_new(path: str, content: Content) -> None:
-    # Three system calls, fewer than open() makes; each one hands the GIL over.
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | _BINARY, 0o666)
-    try:
-        for piece in (content,) if isinstance(content, bytes) else content:
-            rest = memoryview(piece)
-            while rest:
-                rest = rest[os.write(descriptor, rest) :]
-    finally:
-        os.close(descriptor)
 
 
 def _lock(descriptor: int) -> bool:

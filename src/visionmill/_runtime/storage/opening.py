@@ -11,7 +11,8 @@ from visionmill._runtime.storage.base import (
     Content,
     Storage,
 )
-from visionmill._runtime.storage.local import LocalStorage, write_local_file
+from visionmill._runtime.storage.local import LocalStorage
+from visionmill._runtime.storage.local_files import write_large_local_file, write_local_file
 
 if TYPE_CHECKING:
     from visionmill._runtime.storage.s3 import S3Storage
@@ -61,10 +62,10 @@ def read_file(path: str | os.PathLike[str], limit: int) -> bytes:
     return read_whole(open_storage(folder or "."), name, limit)
 
 
-def write_file(path: str, content: Content) -> None:
+def write_file(path: str, content: Content, *, is_large: bool = False) -> None:
     """One file that the user named, such as a preview, whole or not at all."""
     storage = open_storage(path)
     if isinstance(storage, LocalStorage):
-        write_local_file(path, content)
+        (write_large_local_file if is_large else write_local_file)(path, content)
     else:
         storage.write_root(content)
