@@ -69,6 +69,7 @@ class Recipe:
             raise RecipeError(f"a recipe may have at most {MAX_OPS} ops")
         pixel_ops = [op for op in self._all_ops if isinstance(op, PixelOp)]
         self._pixel_ops = list(dict.fromkeys(type(op) for op in pixel_ops))
+        self._keeps_pixel_type = not any(op._makes or op._final for op in pixel_ops)
         for at, op in enumerate(self._all_ops):
             is_last = at == len(self._all_ops) - 1 and op is self._ops[-1]
             if isinstance(op, PixelOp) and op._final and not is_last:

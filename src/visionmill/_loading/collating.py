@@ -14,6 +14,7 @@ from visionmill._loading.batch import Batch, Links, Row, Shape
 from visionmill._loading.memory import Blocks
 from visionmill._loading.several_views import SeveralViews, Windows
 from visionmill._loading.stacking import Stack
+from visionmill._loading.unrendered import Unrendered
 from visionmill._model.links import Link
 from visionmill._model.sample import Sample, View
 from visionmill._runtime.arrays import Array
@@ -53,14 +54,30 @@ class Collator:
 
     def model_on(self, sample: Sample) -> None:
         """For a batch without a sample: its blank rows are shaped like this one."""
-        self._model = self._take(None, sample, None)
+        self.put_pixels(None, sample, None)
+        self._model = _labels_of(sample, None)
 
     def put(self, at: int, sample: Sample, plan: Plan | None) -> None:
+        self.put_pixels(at, sample, plan)
+        self.put_labels(at, sample, plan)
+
+    def put_pixels(self, at: int | None, sample: Sample, plan: Plan | None) -> None:
+        is_window = windows.is_window(sample)
+        self._check_views(sample, is_window)
+        if is_window:
+            self._take_window(at, sample, plan)
+        elif len(sample.views) == 1:
+            self._take_only_view(at, sample)
+        else:
+            self._take_views(at, sample)
+
+    def put_labels(self, at: int, sample: Sample, plan: Plan | None) -> None:
+        """After `put_pixels`. This makes the row valid."""
         if (most := self._shape.max_objects) is not None:
             count = max(len(view.instances) for view in sample.views.values())
             if count > most:
                 raise UsageError(f"sample '{sample.key}' has {count} objects; raise max_objects")
-        self._made[at] = self._take(at, sample, plan)
+        self._made[at] = _labels_of(sample, plan)
 
     def finish(self, epoch: int) -> Batch:
         assert self._kind is not None
@@ -98,23 +115,16 @@ class Collator:
     ) -> Batch:
         return Batch(images, rows, model, epoch, self._shape, name)
 
-    def _take(self, at: int | None, sample: Sample, plan: Plan | None) -> _Made:
-        is_window = windows.is_window(sample)
-        self._check_views(sample, is_window)
-        if is_window:
-            self._take_window(at, sample, plan)
-        elif len(sample.views) == 1:
-            image = self._pixels_of(sample._view)
-            self._fill("view", "", at, [image], self._type_of(sample, image), sample)
+    def _take_only_view(self, at: int | None, sample: Sample) -> None:
+        (view,) = sample.views.values()
+        if isinstance(pixels := view.pixels, Unrendered) and at is not None:
+            slot = None
+            if pixels.form and (self._shape.dtype is None or pixels.form[1] == self._shape.dtype):
+                slot = self._stack_of("view", "", 1).lend(at, *pixels.form)
+            image = pixels.decode(slot)
         else:
-            self._take_views(at, sample)
-        return _Made(
-            {name: _row_of(sample, view, plan) for name, view in sample.views.items()},
-            {
-                name: (_Ends(link.kind, link.source, link.target), link.baseline)
-                for name, link in sample.links.items()
-            },
-        )
+            image = self._pixels_of(view)
+        self._fill("view", "", at, [image], self._type_of(sample, image), sample)
 
     def _take_views(self, at: int | None, sample: Sample) -> None:
         for name, view in sample.views.items():
@@ -145,9 +155,7 @@ class Collator:
         sample: Sample,
     ) -> None:
         """Put a row's arrays into consecutive slots."""
-        if (stack := self._stacks.get((role, name))) is None:
-            stack = self._stack(len(self._made) * len(arrays), role, name)
-            stack = self._stacks.setdefault((role, name), stack)
+        stack = self._stack_of(role, name, len(arrays))
         for number, array in enumerate(arrays):
             slots = stack.model_on(array.shape, dtype)
             if (slots.shape[3], slots.dtype) != (array.shape[2], dtype):
@@ -159,11 +167,19 @@ class Collator:
             if at is not None:
                 stack.put(at * len(arrays) + number, array)
 
+    def _stack_of(self, role: str, name: str, slots_a_row: int) -> Stack:
+        if (stack := self._stacks.get((role, name))) is None:
+            stack = self._stack(len(self._made) * slots_a_row, role, name)
+            stack = self._stacks.setdefault((role, name), stack)
+        return stack
+
     def _type_of(self, sample: Sample, image: Array) -> np.dtype[Any]:
+        if self._shape.dtype is None:
+            return image.dtype
         if self._shape.dtype == "uint8" and image.dtype != np.uint8:
             cause = f"sample '{sample.key}' comes out as {image.dtype}, not uint8"
             raise UsageError(f"{cause}; leave dtype out, or open the data with pixels='rgb8'")
-        return np.dtype(self._shape.dtype or image.dtype)
+        return np.dtype(self._shape.dtype)
 
     def _check_views(self, sample: Sample, is_window: bool) -> None:
         """An only view may have any name."""
@@ -210,6 +226,11 @@ class Collator:
         return Windows(views, rgb, mask, target)
 
 
-def _row_of(sample: Sample, view: View, plan: Plan | None) -> Row:
-    maps, devices = (view.semantic, view.depth), (view.camera, view.sensor)
-    return Row(sample.key, view.size, view.instances, sample.labels, *maps, plan, *devices)
+def _labels_of(sample: Sample, plan: Plan | None) -> _Made:
+    made = _Made({}, {})
+    for name, view in sample.views.items():
+        labels = view.instances, sample.labels, view.semantic, view.depth
+        made.rows[name] = Row(sample.key, view.size, *labels, plan, view.camera, view.sensor)
+    for name, link in sample.links.items():
+        made.links[name] = _Ends(link.kind, link.source, link.target), link.baseline
+    return made

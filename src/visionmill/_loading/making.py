@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from visionmill._augment.layers import Layer
 from visionmill._augment.plan import Plan
 from visionmill._augment.recipe import Recipe
 from visionmill._augment.sources import Sources
+from visionmill._augment.steps import Track
 from visionmill._loading import windows
 from visionmill._loading.batch import Shape
 from visionmill._loading.collating import Collator
@@ -18,6 +21,7 @@ from visionmill._loading.fetching import Fetcher
 from visionmill._loading.memory import Blocks
 from visionmill._loading.order import Order
 from visionmill._loading.trace import Trace
+from visionmill._loading.unrendered import Unrendered
 from visionmill._model.sample import Sample
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.storage import UNSETTLED
@@ -33,6 +37,8 @@ class Draw(NamedTuple):
 
 
 class Maker:
+    _defers = True  # whether it leaves pictures `Unrendered`
+
     def __init__(self, fetcher: Fetcher, recipe: Recipe, order: Order) -> None:
         self.fetcher = fetcher
         self._recipe = recipe
@@ -42,13 +48,40 @@ class Maker:
         self._edges = np.unique(np.concatenate([(0, len(fetcher.collection)), *order.shards]))
 
     def __call__(self, draw: Draw, trace: Trace, *, whole: bool = False) -> tuple[Sample, Plan]:
-        """Raises only errors of our family, with the sample's key in them.
+        """This and each of its steps raise only errors of our family, with the sample's key.
 
         whole: also render the views that a batch does not show.
         """
-        plan, sources = self.plan(draw, trace)
+        sources = self.sources(draw, trace)
+        plan = self.plan(draw, sources)
         try:
             return self._made(plan, sources, whole), plan
+        except Exception as error:
+            raise about(sources.sample.key, error)  # noqa: B904
+
+    def sources(self, draw: Draw, trace: Trace) -> Sources:
+        """The sample, and the way to its partners."""
+        try:
+            sample = self.fetch(draw.at, draw.epoch, trace)
+        except Exception as error:
+            raise about(self.fetcher.collection.name(draw.at), error)  # noqa: B904
+        return Sources(sample, _Partners(self, draw, trace), trace.watch)
+
+    def plan(self, draw: Draw, sources: Sources) -> Plan:
+        sample, recipe = sources.sample, self._recipe
+        try:
+            shown = windows.shown_views(sample)
+            recipe._check_fit(sample if shown is sample.views else replace(sample, views=shown))
+            return recipe._plan(sources, draw.seed, draw.epoch, draw.variant)
+        except Exception as error:
+            raise about(sample.key, error)  # noqa: B904
+
+    def for_a_batch(self, plan: Plan, sources: Sources) -> Sample:
+        """The made sample, but that a single picture is left for the collator to render."""
+        try:
+            if self._defers and len(sources.sample.views) == 1:
+                return plan._apply(sources, self._unrendered)
+            return self._made(plan, sources, False)
         except Exception as error:
             raise about(sources.sample.key, error)  # noqa: B904
 
@@ -61,17 +94,10 @@ class Maker:
             return plan._apply(sources, windows.render_past)
         return plan._apply(sources)
 
-    def plan(self, draw: Draw, trace: Trace) -> tuple[Plan, Sources]:
-        """The draw and the decoded samples that it is for, with nothing rendered yet."""
-        key = None
-        try:
-            sample = self.fetch(draw.at, draw.epoch, trace)
-            key, recipe, shown = sample.key, self._recipe, windows.shown_views(sample)
-            sources = Sources(sample, _Partners(self, draw, trace), trace.watch)
-            recipe._check_fit(sample if shown is sample.views else replace(sample, views=shown))
-            return recipe._plan(sources, draw.seed, draw.epoch, draw.variant), sources
-        except Exception as error:
-            raise about(key or self.fetcher.collection.name(draw.at), error)  # noqa: B904
+    def _unrendered(
+        self, track: Track, sources: Sources, view: str, layers: Sequence[Layer]
+    ) -> Unrendered:
+        return Unrendered(track, sources, view, layers, self._recipe._keeps_pixel_type)
 
     def variant_of(self, index: int) -> int:
         """0 where the key tells a sample apart, so that the draw is that of the recipe's call."""

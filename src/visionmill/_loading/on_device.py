@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 
 class DeviceMaker(Maker):
+    _defers = False
+
     def __init__(self, fetcher: Fetcher, recipe: Recipe, order: Order, device: Device) -> None:
         super().__init__(fetcher, recipe, order)
         self.device = device

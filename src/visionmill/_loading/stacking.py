@@ -28,30 +28,59 @@ class Stack:
         self._layout, self._stride, self._blocks = layout, stride, blocks
         self._is_filled = [False] * count
         self._array: Array | None = None
+        self._spare: Array | None = None
+        self._lent: dict[int, tuple[Array, Array]] = {}
         self._too_large: dict[int, Array] = {}
         self._lock = threading.Lock()
+
+    def lend(self, at: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array | None:
+        """A slot to make a picture in, so that `put` need not copy it; None if it would not fit.
+
+        The picture may yet fail, so it is not taken as the model.
+        """
+        if self._layout != "NHWC":
+            return None
+        if (array := self._array) is None:
+            with self._lock:
+                array = self._spare if self._array is None else self._array
+                if array is None:
+                    array = self._spare = self._allocate(shape, dtype)
+        slot: Array = array[at]
+        if slot.shape != shape or slot.dtype != dtype:
+            return None
+        self._lent[at] = array, slot
+        return slot
 
     def model_on(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """The slots, with the bands last. Only the first call's `H x W x C` and type count."""
         if self._array is None:
             with self._lock:
                 if self._array is None:
-                    self._array = self._allocate(shape, dtype)
+                    spare, self._spare = self._spare, None
+                    fits = spare is not None and (spare.shape, spare.dtype) == (
+                        self._shape_for(shape),
+                        dtype,
+                    )
+                    self._array = spare if fits else self._allocate(shape, dtype)
+        assert self._array is not None
         return self._bands_last(self._array)
 
     def put(self, at: int, values: Array) -> None:
         assert self._array is not None, "put() needs model_on()"
+        self._is_filled[at] = True
+        lender, lent = self._lent.pop(at, (None, None))
+        if values is lent and lender is self._array:
+            return
         slot = self._bands_last(self._array)[at]
         if values.shape[0] > slot.shape[0] or values.shape[1] > slot.shape[1]:
             self._too_large[at] = values
         else:
             _copy(values, slot)
-        self._is_filled[at] = True
 
     def finish(self, at_least: Size = (1, 1)) -> Array:
         """The array, with zeros where nothing was put. The stack lets go of it."""
         assert self._array is not None
-        array, self._array = self._array, None
+        array, self._array, self._lent = self._array, None, {}
         slots = self._bands_last(array)
         sides = [slots.shape[1:3], at_least[::-1], *(v.shape[:2] for v in self._too_large.values())]
         largest = max(side[0] for side in sides), max(side[1] for side in sides)
@@ -66,10 +95,13 @@ class Stack:
         return array
 
     def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        *sides, bands = shape
+        return self._blocks.empty(self._shape_for(shape), dtype)
+
+    def _shape_for(self, picture: tuple[int, ...]) -> tuple[int, ...]:
+        *sides, bands = picture
         sides = [-(-side // self._stride) * self._stride for side in sides]
-        picture = (*sides, bands) if self._layout == "NHWC" else (bands, *sides)
-        return self._blocks.empty((len(self._is_filled), *picture), dtype)
+        count = len(self._is_filled)
+        return (count, *sides, bands) if self._layout == "NHWC" else (count, bands, *sides)
 
     def _bands_last(self, array: Array) -> Array:
         return array if self._layout == "NHWC" else array.transpose(0, 2, 3, 1)

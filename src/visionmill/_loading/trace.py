@@ -1,4 +1,4 @@
-"""What making one sample took."""
+"""What making one sample, or a group of them, took."""
 
 from __future__ import annotations
 

@@ -4,19 +4,33 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from time import perf_counter
+from typing import TypeVar
 
+import numpy as np
+
+from visionmill._augment.sources import Halved, Sources
 from visionmill._devices.table import Refused
 from visionmill._loading.batch import Batch
 from visionmill._loading.collating import Collator
 from visionmill._loading.forking import GATE
 from visionmill._loading.making import Draw, Maker
 from visionmill._loading.trace import Trace
+from visionmill._model.sample import Sample
 from visionmill._runtime.errors import InputError
+
+T = TypeVar("T")
+
+# Rows go through each step together, because Python runs several times slower after a picture has
+# pushed it out of the processor's caches. A group ends at whichever of these comes first.
+_GROUP_ROWS = 16
+_GROUP_BYTES = 16 << 20  # of source pixels
+_GROUP_SECONDS = 0.03  # of fetching; stopping and forking wait for a group
 
 
 class Job:
-    """One batch. Its rows are made by any threads, and the last of them finishes it.
+    """One batch. Its `tasks`, runs of rows, are for any threads, and the last finishes it.
 
     stand_ins: samples that tell how large a picture is, if the batch gets no picture of its own.
     """
@@ -34,25 +48,37 @@ class Job:
         self.traces: list[Trace] = []
         self.skipped: list[InputError] = []
         self.is_cancelled = False
-        self.tasks = range(max(1, len(draws)))
+        self._rows = range(max(1, len(draws)))
+        self.tasks = [self._rows]
         self.done = threading.Event()
         self._errors: dict[int, BaseException] = {}
         self._batch: Batch | None = None
-        self._left = len(self.tasks)
+        self._left = len(self._rows)
         self._lock = threading.Lock()
 
-    def run(self, row: int) -> None:
+    def share_among(self, threads: int) -> None:
+        length = min(_GROUP_ROWS, -(-len(self._rows) // threads))
+        self.tasks = [self._rows[at : at + length] for at in self._rows[::length]]
+
+    def run(self, rows: range) -> None:
+        while rows:
+            rows = self.run_a_group(rows)
+
+    def run_a_group(self, rows: range) -> range:
+        """Make the first of these rows, and return the rest."""
         if self.is_cancelled:
-            return
-        trace = self._make(row)
+            return rows[:0]
+        trace = Trace()
+        count = self._make(rows, trace)
         with self._lock:
-            self._left -= 1
+            self._left -= count
             if self._left:
-                return
+                return rows[count:]
         if not self._collator.finishes_in_the_loop:
             self._complete()
         trace.watch.switch("collate")
         self.done.set()
+        return rows[:0]
 
     def result(self) -> Batch:
         """The batch, or the error of its first row that failed."""
@@ -72,26 +98,54 @@ class Job:
     def is_stale(self) -> bool:
         return bool(self._errors) or any(map(self._maker.is_stale, self.traces))
 
-    def _make(self, row: int) -> Trace:
-        trace = Trace()
+    def _make(self, rows: range, trace: Trace) -> int:
+        """Returns how many rows went into the group."""
         self.traces.append(trace)
-        try:
-            if self._draws:
-                sample, plan = self._maker(self._draws[row], trace)
-                trace.watch.switch("collate")
-                self._collator.put(row, sample, plan)
-        except BaseException as error:  # whatever it is, the caller must not wait for ever
-            self._fail(row, error)
+        if not self._draws:
+            return len(rows)
+        maker, collator, draws = self._maker, self._collator, self._draws
+        sources, count = self._fetch_a_group(rows, trace)
+        plans = self._each(sources, lambda row: maker.plan(draws[row], sources[row]))
+        made = self._each(plans, lambda row: maker.for_a_batch(plans[row], sources[row]))
         trace.watch.switch("collate")
-        return trace
+        shown = self._each(made, lambda row: collator.put_pixels(row, made[row], plans[row]))
+        self._each(shown, lambda row: collator.put_labels(row, made[row], plans[row]))
+        trace.watch.switch("collate")
+        return count
+
+    def _fetch_a_group(self, rows: range, trace: Trace) -> tuple[dict[int, Sources], int]:
+        found: dict[int, Sources] = {}
+        room, end = _GROUP_BYTES, perf_counter() + _GROUP_SECONDS
+        for count, row in enumerate(rows[:_GROUP_ROWS], 1):  # noqa: B007
+            try:
+                sources = found[row] = self._maker.sources(self._draws[row], trace)
+            except BaseException as error:
+                self._fail(row, error)
+                break
+            room -= _bytes_held(sources.sample)
+            # A source without stamps is a user's own, and may fill one array again and again.
+            if room <= 0 or trace.stamps[-1][1] is None or perf_counter() > end:
+                break
+        return found, count
+
+    def _each(self, rows: Iterable[int], step: Callable[[int], T]) -> dict[int, T]:
+        """What a step gives for each of the rows that it does not fail on."""
+        results = {}
+        for row in rows:
+            try:
+                results[row] = step(row)
+            except BaseException as error:  # whatever it is, the caller must not wait for ever
+                self._fail(row, error)
+        return results
 
     def _complete(self) -> None:
         try:
             while not self._finishes():
                 self._collator, self._errors = self._collator.anew(), {}
                 self.traces = []
-                for again in self.tasks:
-                    self._make(again)
+                rows = self._rows
+                while rows:
+                    rows = rows[self._make(rows, Trace()) :]
         except BaseException as error:
             self._fail(-1, error)
 
@@ -128,11 +182,20 @@ class Job:
                     raise
 
 
+def _bytes_held(sample: Sample) -> int:
+    """Several views are rendered at once, and so must not wait for other rows."""
+    if len(sample.views) > 1:
+        return _GROUP_BYTES
+    (view,) = sample.views.values()
+    held = view.pixels.held if isinstance(view.pixels, Halved) else view.pixels
+    return held.nbytes if isinstance(held, np.ndarray) else 3 * view.size[0] * view.size[1]
+
+
 class Workers:
     """Threads that take rows in the order given. They hold no reference to their loader."""
 
     def __init__(self, count: int) -> None:
-        self._tasks: queue.SimpleQueue[tuple[Job, int] | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[tuple[Job, range] | None] = queue.SimpleQueue()
         self._threads = [
             threading.Thread(target=self._serve, name=f"visionmill-loader-{number}", daemon=True)
             for number in range(count)
@@ -142,11 +205,12 @@ class Workers:
             thread.start()
 
     def submit(self, job: Job) -> None:
-        for row in job.tasks:
+        job.share_among(len(self._threads) or 1)
+        for rows in job.tasks:
             if self._threads:
-                self._tasks.put((job, row))
+                self._tasks.put((job, rows))
             else:
-                job.run(row)
+                job.run(rows)
 
     def stop(self) -> None:
         """Wait only for the rows that are under way."""
@@ -161,7 +225,9 @@ class Workers:
     def _serve(self) -> None:
         with GATE.worker() as busy:
             while (task := self._tasks.get()) and not self._is_stopping:
-                GATE.wait()
-                with busy:
-                    task[0].run(task[1])
-                    del task  # or an idle thread would keep the batch's memory
+                job, rows = task
+                while rows and not self._is_stopping:
+                    GATE.wait()
+                    with busy:
+                        rows = job.run_a_group(rows)
+                del task, job  # or an idle thread would keep the batch's memory
