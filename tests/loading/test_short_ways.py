@@ -30,7 +30,7 @@ def test_8_bit_hsv_agrees_with_the_definition(hue, saturation, value, size, dark
         )
         for h, s, v in itertools.starmap(colorsys.rgb_to_hsv, image.reshape(-1, 3) / 255)
     ]
-    assert hexcone.suits(image, hue)
+    assert hexcone.suits(image)
     found = hexcone.scale_hsv(image, hue, 1 + saturation, 1 + value)
     assert found.shape == image.shape
     # Rounding to whole levels grows with the gains, of up to 2 each.

@@ -8,7 +8,7 @@ from typing import TypeGuard
 import cv2
 import numpy as np
 
-from visionmill._augment import direct, mosaics, sensing
+from visionmill._augment import direct, fused, mosaics, sensing
 from visionmill._augment.filters import apply_filters
 from visionmill._augment.layers import Layer, layers_of, stencil
 from visionmill._augment.op import PixelOp, check_partner
@@ -27,14 +27,21 @@ from visionmill._runtime.randomness import array_generator
 _Padding = list[tuple[Array | list[rings.Window], Fill]]
 
 
-def render(track: Track, sources: Sources, view: str, layers: Sequence[Layer] = ()) -> Array:
+def render(
+    track: Track,
+    sources: Sources,
+    view: str,
+    layers: Sequence[Layer] = (),
+    into: Array | None = None,
+) -> Array:
     """The output's pixels. They are the source's own, read-only, if no step touched them.
 
     layers: the track's, if they are at hand; their chains need then be traced only once.
+    into: memory that may be drawn on. It holds the output only if it is what is returned.
     """
     if mosaics.involves_raw(track, sources, view):
         return _render_raw(track, sources, view, layers)
-    return _render(track, sources, view, layers)
+    return _render(track, sources, view, layers, into)
 
 
 def _render_raw(track: Track, sources: Sources, view: str, layers: Sequence[Layer]) -> Array:
@@ -55,10 +62,19 @@ def _render_raw(track: Track, sources: Sources, view: str, layers: Sequence[Laye
     return apply_filters(image, last)
 
 
-def _render(track: Track, sources: Sources, view: str, layers: Sequence[Layer] = ()) -> Array:
+def _render(
+    track: Track,
+    sources: Sources,
+    view: str,
+    layers: Sequence[Layer] = (),
+    into: Array | None = None,
+) -> Array:
     sources.watch.switch("warp")
-    if not last_stage_start(track.steps) and direct.suits(track):
-        return direct.render(track, layers or layers_of(track), sources, view)
+    if not last_stage_start(track.steps):
+        if (image := fused.render(track, layers, sources, view, into)) is not None:
+            return image
+        if direct.suits(track):
+            return direct.render(track, layers or layers_of(track), sources, view)
     return render_in_stages(track, sources, view)
 
 

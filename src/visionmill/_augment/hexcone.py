@@ -10,18 +10,29 @@ from __future__ import annotations
 import cv2
 import numpy as np
 
+from visionmill._native import kernels
 from visionmill._runtime.arrays import Array
 
 _SIDE = 60.0  # degrees along one side of the hexagon
 _SCALAR = 4  # OpenCV takes an array of up to this many values for a scalar
 
 
-def suits(image: Array, degrees: float) -> bool:
-    return bool(image.dtype == np.uint8 and abs(degrees) <= _SIDE and image.size > 3 * _SCALAR)
+def factors(hue: float, saturation: float, value: float, mode: str) -> kernels.Hsv | None:
+    """The `hsv` op's values as `scale_hsv` takes them, if it can."""
+    # A turn alone is color_jitter's, which keeps to the bytes that Albumentations gives.
+    if mode != "scale" or not (saturation or value) or abs(hue) > _SIDE:
+        return None
+    return hue, 1 + saturation, 1 + value
+
+
+def suits(image: Array) -> bool:
+    return bool(image.dtype == np.uint8 and image.size > 3 * _SCALAR)
 
 
 def scale_hsv(image: Array, degrees: float, saturation: float, value: float) -> Array:
     """Turn the hue, and multiply saturation and value, each of which stops at its top."""
+    if kernels.takes(image):
+        return kernels.scale_hsv(image, (degrees, saturation, value))
     depths = list(cv2.split(image))
     top = _largest(depths)
     for band in depths:

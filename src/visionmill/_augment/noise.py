@@ -10,6 +10,7 @@ from statistics import NormalDist
 import cv2
 import numpy as np
 
+from visionmill._native.kernels import SPARE_NOISE, Noise
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.randomness import KeyedRandom, derive_key
 
@@ -36,8 +37,7 @@ def add_noise(
     out = np.empty_like(values) if out is None else out
     is_bytes = values.dtype == np.uint8
     if is_bytes:
-        sigma /= _BYTE_SIGMA
-        offset -= 128 * sigma
+        sigma, offset = on_the_byte_bank(sigma, offset)
     with _bank_lock:
         bank = _byte_bank() if is_bytes else _float_bank()
     depth = cv2.CV_8U if is_bytes else cv2.CV_16U if values.dtype == np.uint16 else cv2.CV_32F
@@ -50,6 +50,18 @@ def add_noise(
     return out
 
 
+def on_the_byte_bank(sigma: float, offset: float) -> tuple[float, float]:
+    """The factor and shift that make `sigma * z + offset` of the bank's bytes."""
+    return sigma / _BYTE_SIGMA, offset - 128 * sigma / _BYTE_SIGMA
+
+
+def byte_noise(height: int, width: int, seed: int) -> Noise:
+    """What `add_noise` adds to 8-bit values of this size."""
+    with _bank_lock:
+        bank = _byte_bank()
+    return Noise(bank, *_starts(_BANK_SIZE, height, width, seed))
+
+
 def unit_noise(height: int, width: int, seed: int) -> Iterator[tuple[slice, Array]]:
     """Bands of rows, each with its float32 z, which must not be changed."""
     with _bank_lock:
@@ -59,23 +71,31 @@ def unit_noise(height: int, width: int, seed: int) -> Iterator[tuple[slice, Arra
 
 def _stretches(bank: Array, height: int, width: int, seed: int) -> Iterator[tuple[slice, Array]]:
     """Bands of rows, each with noise from a random place in the bank."""
-    if width > _BANK_SIZE // 2:
-        bank = np.resize(bank, 2 * width)
+    length = max(_BANK_SIZE, 2 * width)
+    if length > _BANK_SIZE:
+        bank = np.resize(bank[:_BANK_SIZE], length)
+    starts, step = _starts(length, height, width, seed)
+    for top, start in zip(range(0, height, step), starts, strict=True):
+        count = min(step, height - top) * width
+        yield slice(top, top + step), bank[start : start + count].reshape(-1, width)
+
+
+def _starts(length: int, height: int, width: int, seed: int) -> tuple[list[int], int]:
+    """Where in a bank each band of rows begins, and how many rows a band has."""
     random = KeyedRandom(derive_key(seed))
     # Stretches of a large picture may overlap in the bank; short ones keep each repeat small.
-    fits = height * width <= len(bank) * 3 // 4
+    fits = height * width <= length * 3 // 4
     step = height if fits else max(1, _SHORT_STRETCH // width)
-    for top in range(0, height, step):
-        count = min(step, height - top) * width
-        start = int(random.random() * (len(bank) - count))
-        yield slice(top, top + step), bank[start : start + count].reshape(-1, width)
+    counts = (min(step, height - top) * width for top in range(0, height, step))
+    return [int(random.random() * (length - count)) for count in counts], step
 
 
 def _bank_from(quantiles: Array) -> Array:
     """Random picks from a table of 65,536 equally likely values."""
     # Raw Philox output is the same in every NumPy release; its distributions are not.
     bits = np.random.Philox(key=0).random_raw(_BANK_SIZE // 4).astype("<u8", copy=False)
-    return np.concatenate([quantiles.take(part) for part in bits.view("<u2").reshape(256, -1)])
+    parts = [quantiles.take(part) for part in bits.view("<u2").reshape(256, -1)]
+    return np.concatenate([*parts, quantiles[:SPARE_NOISE]])
 
 
 @functools.cache

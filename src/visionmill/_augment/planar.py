@@ -13,7 +13,7 @@ import numpy as np
 
 from visionmill._augment.cpu import last_stage_start
 from visionmill._augment.filters import fold_matrices
-from visionmill._augment.noise import add_noise
+from visionmill._augment.noise import add_noise, byte_noise, on_the_byte_bank
 from visionmill._augment.ops.colour import FROM_YCC, TO_YCC
 from visionmill._augment.ops.grain import GaussianNoise
 from visionmill._augment.steps import Erase, Filter, Overlay, Track
@@ -24,6 +24,7 @@ from visionmill._geometry.halving import ALIASING_SCALE, Patch, halve
 from visionmill._geometry.matrices import Matrix
 from visionmill._geometry.moves import Fill
 from visionmill._geometry.resample import warp_rimmed, with_rim
+from visionmill._native import kernels
 from visionmill._runtime.arrays import Array, Size
 from visionmill._runtime.lazy import lazy
 
@@ -65,31 +66,78 @@ class PlanarSource:
         if self._buffers is None or self._buffers[0].size != steps.size:
             self._buffers = _empty_planes(steps.size), _empty_planes(steps.size)
         output, spare = self._buffers
-        luma, (width, height) = output.luma, steps.size
-        source_luma, source_blue, source_red = self._planes
+        if self._suits_the_kernel(steps):
+            self._draw_natively(steps, output)
+            paddings = steps.paddings[1:]
+        else:
+            self._draw(steps, output, spare)
+            paddings = steps.paddings
+        for padding in paddings:
+            _paint(output, padding, spare)
+        _repeat_odd_edges(output.luma, *steps.size)
+        return output
 
-        warp_rimmed(source_luma, steps.backward, luma)
-        (gain, _, _, offset), *chroma_rows = steps.colour
-        seen = luma[:height, :width]
+    def _draw(self, steps: PlanarSteps, output: Planes, spare: Planes) -> None:
+        source_luma, source_blue, source_red = self._rimmed
+        width, height = steps.size
+        warp_rimmed(source_luma, steps.backward, output.luma)
+        (gain, _, _, offset), *_ = steps.colour
+        seen = output.luma[:height, :width]
         add_noise(seen, steps.sigma * 255, steps.seed, gain=gain, offset=offset * 255, out=seen)
 
         # Chroma sits in the middle of each 2 x 2 block, so its coordinates are exactly halved.
         backward = matrices.compose(_DOUBLE, steps.backward, _HALF)
         cb = warp_rimmed(source_blue, backward, spare.blue)
         cr = warp_rimmed(source_red, backward, spare.red)
-        for plane, (_, by_cb, by_cr, shift) in zip(output[1:3], chroma_rows, strict=True):
-            cv2.addWeighted(cb, by_cb, cr, by_cr, 128 * (1 - by_cb - by_cr) + shift * 255, plane)
+        for plane, (by_cb, by_cr, shift) in zip(output[1:3], _chroma_rows(steps), strict=True):
+            cv2.addWeighted(cb, by_cb, cr, by_cr, shift, plane)
 
-        for padding in steps.paddings:
-            _paint(output, padding, spare)
-        _repeat_odd_edges(luma, width, height)
-        return output
+    def _suits_the_kernel(self, steps: PlanarSteps) -> bool:
+        return (
+            kernels.takes(self._image)
+            and min(self._image.shape[:2]) > 2
+            and max(steps.size) <= kernels.LONGEST_SIDE
+            and matrices.is_affine(steps.backward)
+            and all(len(padding.ring) <= kernels.MOST_CORNERS for padding in steps.paddings)
+        )
 
-    @lazy
-    def _planes(self) -> list[Patch]:
+    def _draw_natively(self, steps: PlanarSteps, output: Planes) -> None:
+        """With the innermost padding."""
+        width, height = steps.size
+        ring, fill = (
+            steps.paddings[0] if steps.paddings else (rings.rectangle(0, 0, *steps.size), (0,))
+        )
+        (gain, _, _, offset), *_ = steps.colour
+        blue, red = _chroma_rows(steps)
+        colour = gain, *on_the_byte_bank(steps.sigma * 255, offset * 255), *blue, *red
+        planes = output.luma[:height, :width], output.blue, output.red
+        noise = byte_noise(height, width, steps.seed)
+        kernels.warp_planes(
+            self._paired, steps.backward, ring, planes, colour, _in_ycc(fill), noise
+        )
+
+    def _planes(self) -> tuple[Array, Array, Array]:
         small = cv2.cvtColor(halve(self._image), cv2.COLOR_RGB2YCrCb)
         luma = cv2.cvtColor(self._image, cv2.COLOR_RGB2GRAY)
-        return [*map(with_rim, (luma, cv2.extractChannel(small, 2), cv2.extractChannel(small, 1)))]
+        return luma, cv2.extractChannel(small, 2), cv2.extractChannel(small, 1)
+
+    @lazy
+    def _rimmed(self) -> list[Patch]:
+        return [*map(with_rim, self._planes())]
+
+    @lazy
+    def _paired(self) -> tuple[Array, Array]:
+        """Luma and chroma, with each value beside the one below it."""
+        luma, blue, red = ([plane[:-1], plane[1:]] for plane in self._planes())
+        return cv2.merge(luma), cv2.merge(blue + red)
+
+
+def _chroma_rows(steps: PlanarSteps) -> list[tuple[float, float, float]]:
+    """New blue and red, each by blue, by red and a shift, in levels."""
+    return [
+        (by_cb, by_cr, 128 * (1 - by_cb - by_cr) + shift * 255)
+        for _, by_cb, by_cr, shift in steps.colour[1:]
+    ]
 
 
 def _empty_planes(size: Size) -> Planes:

@@ -14,6 +14,7 @@ import numpy as np
 from visionmill._geometry import matrices, rings
 from visionmill._geometry.chain import Mapping, local_scale
 from visionmill._geometry.matrices import Matrix
+from visionmill._native import kernels
 from visionmill._runtime.arrays import Array, by_bands
 
 # Bilinear sampling skips source pixels below this scale, so the source is halved first.
@@ -35,6 +36,8 @@ class Patch(NamedTuple):
 
 def halve(image: Array, x: bool = True, y: bool = True) -> Array:
     """Each pixel the mean of two or four. An odd last row or column counts twice."""
+    if kernels.takes(image):
+        return kernels.halve_rgb(image, x, y)
     height, width = image.shape[:2]
     extra_x, extra_y = x * (width % 2), y * (height % 2)
     size = (width + extra_x) // (1 + x), (height + extra_y) // (1 + y)

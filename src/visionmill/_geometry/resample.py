@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import cv2
 import numpy as np
@@ -13,6 +13,7 @@ from visionmill._geometry.halving import Patch as Patch
 from visionmill._geometry.halving import reduced
 from visionmill._geometry.matrices import Matrix
 from visionmill._geometry.rings import Window
+from visionmill._native import kernels
 from visionmill._runtime.arrays import Array, Size, by_bands
 
 # A centre that falls on the line between two pixels belongs to the later one.
@@ -61,20 +62,42 @@ def resample_window(patch: Patch, mapping: Mapping, window: Window, *, nearest: 
             size,
             worth_a_fourth_band=not nearest,
         )
-    backward = matrices.compose(
-        matrices.translation(left, top), matrices.invert(mapping.matrix), patch.from_source
-    )
-    aligned = _on_whole_pixels(patch.pixels, backward, size, nearest)
-    if aligned is not None:
-        return aligned
-    if not nearest and _is_rgb8(patch.pixels) and matrices.is_affine(backward):
-        return _warp_rgb8(patch.pixels, backward, size)
+    backward = _moved(_backward(patch, mapping.matrix), (left, top), (0, 0))
+    pixels, corners = patch.pixels, _whole_corners(patch.pixels, backward, size)
+    if corners is not None:
+        crop, origin = _cut(pixels, corners)
+        transposes = abs(backward[1]) > abs(backward[0])
+        resizes = crop.shape[1::-1] != (size[::-1] if transposes else size)
+        if not resizes or not (nearest or kernels.takes(crop)):
+            return _rearranged(crop, corners, size, transposes)
+        if not nearest:
+            pixels, backward = crop, _moved(backward, (0, 0), origin)
+    if not nearest and _is_rgb8(pixels) and matrices.is_affine(backward):
+        return _warp_rgb8(pixels, backward, size)
     return _warp_bands(
         lambda bands: _warp(bands, backward, size, nearest=nearest),
-        patch.pixels,
+        pixels,
         size,
         worth_a_fourth_band=not nearest,
     )
+
+
+def draw_natively(
+    patch: Patch, mapping: Mapping, canvas: Array, hsv: kernels.Hsv, fill: Sequence[int] | None
+) -> bool:
+    """Draw an affine mapping's footprint on the whole output; False if the kernel cannot."""
+    assert mapping.matrix is not None
+    pixels, backward, ring = patch.pixels, _backward(patch, mapping.matrix), mapping.footprint
+    if matrices.keeps_axes(backward):
+        left, top, right, bottom = rings.centres_within(ring, mapping.size)
+        within = _moved(backward, (left, top), (0, 0))
+        if corners := _whole_corners(pixels, within, (right - left, bottom - top)):
+            pixels, origin = _cut(pixels, corners)
+            backward = _moved(backward, (0, 0), origin)
+    if not kernels.takes(pixels) or len(ring) > kernels.MOST_CORNERS:
+        return False
+    kernels.warp_rgb(pixels, backward, ring, canvas, hsv, fill)
+    return True
 
 
 def with_rim(pixels: Array) -> Patch:
@@ -87,6 +110,20 @@ def warp_rimmed(patch: Patch, backward: Matrix, out: Array) -> Array:
     """`_warp` for a source from `with_rim`, which needs none of OpenCV's slow edge handling."""
     to_patch = matrices.compose(backward, patch.from_source)
     return _warp(patch.pixels, to_patch, out.shape[1::-1], out=out, border=cv2.BORDER_CONSTANT)
+
+
+def _backward(patch: Patch, forward: Matrix) -> Matrix:
+    """From the output to the patch."""
+    backward = matrices.invert(forward)
+    is_whole = patch.origin == (0, 0) and patch.step == (1, 1)
+    return backward if is_whole else matrices.compose(backward, patch.from_source)
+
+
+def _moved(backward: Matrix, window_corner: Size, crop_corner: Size) -> Matrix:
+    """The same mapping, from a window of the output to a crop of the pixels."""
+    (u, v), (x, y), (a, b, c, d, e, f, g, h, i) = window_corner, crop_corner, backward
+    c, f, i = a * u + b * v + c, d * u + e * v + f, g * u + h * v + i
+    return a - x * g, b - x * h, c - x * i, d - y * g, e - y * h, f - y * i, g, h, i
 
 
 def _warp(
@@ -112,7 +149,10 @@ def _warp(
 
 
 def _warp_rgb8(pixels: Array, backward: Matrix, size: Size) -> Array:
-    """The needed part gets a fourth band and a rim, each of which halves OpenCV's time."""
+    if kernels.takes(pixels) and kernels.takes(out := np.empty((*size[::-1], 3), np.uint8)):
+        kernels.warp_rgb(pixels, backward, rings.rectangle(0, 0, *size), out)
+        return out
+    # The needed part gets a fourth band and a rim, each of which halves OpenCV's time.
     needed = rings.bounds(rings.transform(rings.rectangle(0, 0, *size), backward))
     height, width = pixels.shape[:2]
     left, top = max(0, int(needed[0]) - 1), max(0, int(needed[1]) - 1)
@@ -141,23 +181,32 @@ def _warp_bands(
     return by_bands(function, pixels)
 
 
-def _on_whole_pixels(pixels: Array, backward: Matrix, size: Size, nearest: bool) -> Array | None:
-    """Crops, flips, quarter turns and plain resizes, by OpenCV's faster routines for them."""
+def _whole_corners(pixels: Array, backward: Matrix, size: Size) -> Window | None:
+    """Where the output's first and last corner lie, if it shows a crop along pixels' edges."""
     if not matrices.keeps_axes(backward):
         return None
     a, b, c, d, e, f = backward[:6]
-    exact = (c, f, a * size[0] + b * size[1] + c, d * size[0] + e * size[1] + f)
-    x0, y0, x1, y1 = corners = [round(value) for value in exact]
-    if any(abs(value - whole) > rings.SLACK for value, whole in zip(exact, corners, strict=True)):
+    x, y = a * size[0] + b * size[1] + c, d * size[0] + e * size[1] + f
+    x0, y0, x1, y1 = corners = round(c), round(f), round(x), round(y)
+    if max(abs(c - x0), abs(f - y0), abs(x - x1), abs(y - y1)) > rings.SLACK:
         return None
     if min(corners) < 0 or max(x0, x1) > pixels.shape[1] or max(y0, y1) > pixels.shape[0]:
         return None
-    crop = pixels[min(y0, y1) : max(y0, y1), min(x0, x1) : max(x0, x1)]
-    transposes = abs(b) > abs(a)
+    return corners
+
+
+def _cut(pixels: Array, corners: Window) -> tuple[Array, Size]:
+    """The crop and its corner. Resampled alone, it takes no colour from what was cut away."""
+    x0, y0, x1, y1 = corners
+    left, top = min(x0, x1), min(y0, y1)
+    return pixels[top : max(y0, y1), left : max(x0, x1)], (left, top)
+
+
+def _rearranged(crop: Array, corners: Window, size: Size, transposes: bool) -> Array:
+    """Crops, flips, quarter turns and plain resizes, by OpenCV's faster routines for them."""
+    x0, y0, x1, y1 = corners
     unturned_size = size[::-1] if transposes else size
     resizes = crop.shape[1::-1] != unturned_size
-    if resizes and nearest:
-        return None
     if not (resizes or transposes or x1 < x0 or y1 < y0):
         return crop.copy()
 

@@ -146,9 +146,8 @@ class HSV(PixelOp):
     def apply(image: Array, hue: float, saturation: float, value: float, mode: str) -> Array:
         if not (hue or saturation or value):
             return image  # the round trip through 8-bit HSV would itself move colours
-        # A turn alone is color_jitter's, which keeps to the bytes that Albumentations gives.
-        if mode == "scale" and (saturation or value) and hexcone.suits(image, hue):
-            return hexcone.scale_hsv(image, hue, 1 + saturation, 1 + value)
+        if hexcone.suits(image) and (factors := hexcone.factors(hue, saturation, value, mode)):
+            return hexcone.scale_hsv(image, *factors)
 
         def changed(levels: Array, amount: float) -> Array:
             gain, offset = (1 + amount, 0.0) if mode == "scale" else (1.0, amount)
