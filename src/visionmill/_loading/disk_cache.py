@@ -112,6 +112,13 @@ class DiskCache:
         self._lock = threading.Lock()
         self._connection = self._map = None
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_lock": None, "_connection": None, "_map": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self.after_fork()
+
     def _index(self) -> sqlite3.Connection:
         if self._connection is None:
             self.folder.mkdir(parents=True, exist_ok=True)
