@@ -8,7 +8,7 @@ import pytest
 from raw_support import bright_box, sensor_of
 
 import visionmill as vm
-from visionmill._formats import raw_files
+from visionmill._formats.reading import raw_files
 from visionmill._runtime.storage import open_storage
 
 PHOTO = np.full((48, 64, 3), 90, np.uint8)

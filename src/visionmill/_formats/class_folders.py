@@ -7,12 +7,12 @@ import re
 from visionmill._formats.annotation import Annotation
 from visionmill._formats.base import TRAIN, Catalogue, Entry, Format
 from visionmill._formats.class_tree import ClassTree, are_classes
-from visionmill._formats.fitting import Holds
 from visionmill._formats.plain_pictures import mask_folders, passed_over, shows_no_labels
-from visionmill._formats.reading import AnnotationReader
+from visionmill._formats.reading.annotated import AnnotationReader
 from visionmill._formats.source import Source
 from visionmill._formats.splits import is_layout_folder, split_of_folder
 from visionmill._formats.writing import Output, Writer
+from visionmill._formats.writing.fitting import Holds
 from visionmill._runtime.errors import InputError
 from visionmill._runtime.lazy import lazy
 

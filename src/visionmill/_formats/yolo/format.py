@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from visionmill._formats.base import Format
-from visionmill._formats.picture_index import Fit, PictureIndex, fit, place_of
+from visionmill._formats.reading.picture_index import Fit, PictureIndex, fit, place_of
 from visionmill._formats.source import Source, Tree
 from visionmill._formats.yolo.discovery import YAML_ENDINGS, move_to_its_data, required_config
 from visionmill._formats.yolo.paths import is_side_file, picture_beside

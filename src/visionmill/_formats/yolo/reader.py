@@ -12,8 +12,8 @@ from visionmill._codecs.pictures import (
     file_type_of_name,
 )
 from visionmill._formats.base import MAX_CLASSES, Catalogue, Entry, Loaded
-from visionmill._formats.opened import open_picture
-from visionmill._formats.orientation import turn_upright
+from visionmill._formats.reading.opened import open_picture
+from visionmill._formats.reading.orientation import turn_upright
 from visionmill._formats.source import Source
 from visionmill._formats.yolo.config import Config
 from visionmill._formats.yolo.discovery import (

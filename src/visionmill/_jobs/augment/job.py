@@ -14,8 +14,8 @@ from visionmill._augment.recipe import Recipe, resolve
 from visionmill._devices.choosing import choose
 from visionmill._formats.base import Reader, Reading, ReadOptions
 from visionmill._formats.dataset import holds_pairs, open_reader, require_pictures
-from visionmill._formats.label_copies import LabelCopies
 from visionmill._formats.pairs.reader import PairReader
+from visionmill._formats.reading.label_copies import LabelCopies
 from visionmill._formats.registry import format_name
 from visionmill._jobs.augment.remarks import remarks
 from visionmill._jobs.augment.variants import Settings

@@ -13,7 +13,7 @@ from visionmill._augment.recipe import Recipe
 from visionmill._augment.sources import Partners, Sources
 from visionmill._codecs.pictures import FILE_TYPES, RAW_TYPES, encode_picture, file_type_of_name
 from visionmill._codecs.raw import encode_raw
-from visionmill._formats.fitting import Labelled, as_variant
+from visionmill._formats.writing.fitting import Labelled, as_variant
 from visionmill._model.sample import Sample
 from visionmill._runtime.errors import RecipeError
 from visionmill._runtime.lazy import lazy

@@ -23,9 +23,9 @@ from visionmill._codecs.pictures import EncodedPicture, encode_picture, file_typ
 from visionmill._devices import files
 from visionmill._devices.samples import lowered_picture
 from visionmill._formats.base import Loaded, Reader, ReadOptions
-from visionmill._formats.fitting import Labelled, as_variant
 from visionmill._formats.registry import can_write, make_writer
 from visionmill._formats.writing import Target, Writer
+from visionmill._formats.writing.fitting import Labelled, as_variant
 from visionmill._jobs.augment.raw_output import RawOutput
 from visionmill._jobs.output.production import converting_writer, original
 from visionmill._model.sample import MAIN_VIEW, Sample

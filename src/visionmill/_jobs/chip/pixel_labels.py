@@ -11,7 +11,7 @@ import shapely
 from visionmill._codecs.pictures import AbsentPicture
 from visionmill._formats.annotation import LINE_TYPES
 from visionmill._formats.base import Entry, Loaded, Reader
-from visionmill._formats.fitting import Labelled, as_variant
+from visionmill._formats.writing.fitting import Labelled, as_variant
 from visionmill._geometry.outlines import trace
 from visionmill._jobs.chip.objects import Objects
 from visionmill._model.shapes import Polygon

@@ -14,10 +14,10 @@ from visionmill._codecs.pictures import AbsentPicture
 from visionmill._formats import window_arrays
 from visionmill._formats.base import Loaded, Reader, Reading, ReadOptions, Task
 from visionmill._formats.dataset import open_reader, require_samples
-from visionmill._formats.fitting import Labelled
-from visionmill._formats.label_copies import LabelCopies
+from visionmill._formats.reading.label_copies import LabelCopies
 from visionmill._formats.registry import format_name
 from visionmill._formats.writing import Writer
+from visionmill._formats.writing.fitting import Labelled
 from visionmill._jobs.convert.classes import ClassChanges
 from visionmill._jobs.convert.combined import Combined
 from visionmill._jobs.convert.losses import lost_of_the_whole

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from visionmill._codecs.pictures import AbsentPicture
 from visionmill._formats.base import Entry, Loaded, Reader
-from visionmill._formats.fitting import Labelled, fit
 from visionmill._formats.writing import Output, Writer, name_pattern
+from visionmill._formats.writing.fitting import Labelled, fit
 from visionmill._jobs.output.ledger import Record
 from visionmill._jobs.output.meanings import Meanings
 from visionmill._jobs.output.production import Production, real_file

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from visionmill._formats.base import Entry, Loaded, Reader
-from visionmill._formats.fitting import Labelled
 from visionmill._formats.registry import make_writer
 from visionmill._formats.writing import Target, Writer
+from visionmill._formats.writing.fitting import Labelled
 from visionmill._model.sample import Sample
 from visionmill._runtime.errors import InputError
 

@@ -12,9 +12,9 @@ from typing import Any, Unpack
 
 from visionmill._formats.base import Catalogue, Reading, ReadOptions
 from visionmill._formats.dataset import Dataset
-from visionmill._formats.label_copies import LabelCopies
 from visionmill._formats.pack.index import arrow
 from visionmill._formats.pack.manifest import Manifest
+from visionmill._formats.reading.label_copies import LabelCopies
 from visionmill._formats.splits import in_usual_order
 from visionmill._jobs.pack.encoding import Encoder
 from visionmill._jobs.pack.losses import leaks

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from visionmill._formats.base import Entry, NamePattern
-from visionmill._formats.fitting import Holds
 from visionmill._formats.pairs import chairs
 from visionmill._formats.pairs.reader import PairReader
 from visionmill._formats.writing import Output, Target, Writer, Written
+from visionmill._formats.writing.fitting import Holds
 from visionmill._runtime.storage import Content, Storage
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from visionmill._codecs.pictures import encode_picture, file_type_of_name
 from visionmill._formats.base import Catalogue, Reader, Reading, ReadOptions
 from visionmill._formats.dataset import open_reader, require_pictures
-from visionmill._formats.label_copies import LabelCopies
+from visionmill._formats.reading.label_copies import LabelCopies
 from visionmill._formats.registry import format_name
 from visionmill._jobs.convert.job import Copying
 from visionmill._jobs.placement import check_apart
