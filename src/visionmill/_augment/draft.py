@@ -11,12 +11,12 @@ import numpy as np
 
 from visionmill._augment.layers import instances_of, layers_of
 from visionmill._augment.sources import Sources, view_named
-from visionmill._augment.steps import Erase, Filter, Overlay, Step, Track
+from visionmill._augment.steps import IN_PLACE, Step, Track
 from visionmill._geometry.labels import KEEP_ALL
 from visionmill._model.instances import Instances
 from visionmill._runtime.arrays import SIZE_LIMIT, Array, within_size_limit
 from visionmill._runtime.errors import InputError, RecipeError
-from visionmill._runtime.randomness import KeyedRandom, derive_key
+from visionmill._runtime.randomness import KeyedRandom, Keys, derive_key
 
 if TYPE_CHECKING:
     from visionmill._augment.op import Op
@@ -26,7 +26,7 @@ _PARTNER_TRIES = 100
 _TRIES_FOR_ANOTHER = 12
 
 
-@dataclass
+@dataclass(slots=True)
 class Occasion:
     """What a view's draft shares with the drafts of its partners."""
 
@@ -65,10 +65,12 @@ class Draft:
     def run_recipe(self, ops: Sequence[Op]) -> Draft:
         self._ops = ops
         seen: dict[str, int] = {}
+        keys = Keys(self._key)
         for op in ops:
             # Keyed by name, not position, so that adding an op leaves the others' draws alone.
-            seen[op.name] = seen.get(op.name, 0) + 1
-            self.run(op, derive_key(self._key, op.name, seen[op.name]))
+            name = op.name
+            number = seen[name] = seen.get(name, 0) + 1
+            self.run(op, keys.of(name, number))
         return self
 
     def is_active(self, op: Op) -> bool:
@@ -81,18 +83,20 @@ class Draft:
             return
         random = KeyedRandom(derive_key(key, self._occasion.view) if op.per_view else key)
         count = len(self._earlier_ops)
-        # Always drawn, so that a change of `p` leaves the op's other draws alone.
-        if random.random() < op.p or not toss:
+        # Always taken, so that a change of `p` leaves the op's other draws alone.
+        if is_sure := op.p == 1 or not toss:
+            random.skip_first()
+        if is_sure or random.random() < op.p:
             outer, self._per_view = self._per_view, self._per_view or op.per_view
             op._draw(self, random)
             self._per_view = outer
         self._earlier_ops[count:] = [op]  # a finished group stands for its members
 
     def add(self, step: Step) -> None:
-        if not isinstance(step, (Filter, Erase, Overlay)):
-            if not within_size_limit(step.size):
-                raise RecipeError(f"'{self.sample.key}' would become {step.size}; {SIZE_LIMIT}")
-            self.size = step.size
+        if not isinstance(step, IN_PLACE) and (size := step.size) != self.size:
+            if not within_size_limit(size):
+                raise RecipeError(f"'{self.sample.key}' would become {size}; {SIZE_LIMIT}")
+            self.size = size
         self._steps.append(step)
 
     def instances(self) -> Instances:

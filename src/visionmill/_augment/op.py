@@ -71,6 +71,7 @@ class Op(Parameters):
         return f"{type(self).__name__}({stated})"
 
     @classmethod
+    @functools.cache
     def _is_built_in(cls) -> bool:
         return cls.__module__.startswith("visionmill.")
 
@@ -107,7 +108,7 @@ class GeometricOp(Op, abstract=True):
         except (TypeError, ValueError):
             raise RecipeError(f"{self.name}: warp must return (matrix, (width, height))") from None
         sound = len(matrix) == 9 and 1e-12 < abs(matrices.determinant(matrix)) < 1e12
-        if not sound or min(width, height) < 1:
+        if not sound or width < 1 or height < 1:
             raise RecipeError(f"{self.name} drew a warp that cannot be undone, or an empty frame")
         draft.add(Warp(matrix, (int(width), int(height)), self.__dict__.get("fill", BLACK)))
 
@@ -139,15 +140,14 @@ class PixelOp(Op, abstract=True):
 
     def pick(self, random: KeyedRandom) -> dict[str, Any]:
         """JSON values for `apply`. By default, a draw from each range, and the rest as it is."""
-        values = self.__dict__
-        return {
-            name: random.uniform(*values[name])
-            if kind == DRAWN_NUMBER
-            else random.randint(*values[name])
-            if kind == DRAWN_INTEGER
-            else values[name]
-            for name, kind in self._own_parameters()
-        }
+        values, picked = self.__dict__, {}
+        for name, kind in self._own_parameters():
+            value = values[name]
+            if kind is not None:
+                low, high = value
+                value = (random.uniform if kind == DRAWN_NUMBER else random.randint)(low, high)
+            picked[name] = value
+        return picked
 
     @classmethod
     @functools.cache

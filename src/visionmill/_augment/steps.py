@@ -1,4 +1,7 @@
-"""What a draw yields: plain data that says exactly what happens to a view."""
+"""What a draw yields: plain data that says exactly what happens to a view.
+
+None of it is ever changed. It is not frozen, because that makes it four times as slow to build.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from visionmill._runtime.lazy import lazy
 Region: TypeAlias = tuple[tuple[tuple[float, float], ...], ...]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Filter:
     """A pixel op, by its registered name, with the values drawn for it."""
 
@@ -24,7 +27,7 @@ class Filter:
     kind: Literal["filter"] = "filter"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Erase:
     """Blank out these `x1 y1 x2 y2` windows with `fill`, or with noise from `seed` if None."""
 
@@ -34,7 +37,7 @@ class Erase:
     kind: Literal["erase"] = "erase"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Overlay:
     """Lay another source, brought to this frame by its own track, over the picture.
 
@@ -48,9 +51,10 @@ class Overlay:
 
 
 Step: TypeAlias = Move | Filter | Erase | Overlay
+IN_PLACE = (Filter, Erase, Overlay)  # the steps that are not moves
 
 
-@dataclass(frozen=True)
+@dataclass
 class Track:
     """One source and its steps, in recipe order. `partner` is its index among the partners."""
 
@@ -78,4 +82,4 @@ class Track:
 
 
 def moves_of(steps: Sequence[Step]) -> list[Move]:
-    return [step for step in steps if not isinstance(step, (Filter, Erase, Overlay))]
+    return [step for step in steps if not isinstance(step, IN_PLACE)]

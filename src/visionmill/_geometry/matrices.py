@@ -31,7 +31,8 @@ def scaling(x: float, y: float) -> Matrix:
 
 def rotation(degrees: float) -> Matrix:
     """Counter-clockwise as the picture is seen, about the origin."""
-    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    angle = math.radians(degrees)
+    cos, sin = math.cos(angle), math.sin(angle)
     return affine(cos, sin, 0.0, -sin, cos, 0.0)
 
 
@@ -39,6 +40,11 @@ def compose(first: Matrix, *later: Matrix) -> Matrix:
     """The matrix that applies these in the order given."""
     a, b, c, d, e, f, g, h, i = first
     for j, k, m, n, p, q, r, s, t in later:
+        if i == t == 1.0 and not (g or h or r or s):
+            a, d = j * a + k * d, n * a + p * d
+            b, e = j * b + k * e, n * b + p * e
+            c, f = j * c + k * f + m, n * c + p * f + q
+            continue
         a, b, c, d, e, f, g, h, i = (
             j * a + k * d + m * g, j * b + k * e + m * h, j * c + k * f + m * i,
             n * a + p * d + q * g, n * b + p * e + q * h, n * c + p * f + q * i,
@@ -54,6 +60,11 @@ def determinant(matrix: Matrix) -> float:
 
 def invert(matrix: Matrix) -> Matrix:
     a, b, c, d, e, f, g, h, i = matrix
+    if i == 1.0 and not (g or h):
+        det = a * e - b * d
+        return affine(
+            e / det, -b / det, (b * f - c * e) / det, -d / det, a / det, (c * d - a * f) / det
+        )
     det = determinant(matrix)
     return (
         (e * i - f * h) / det, (c * h - b * i) / det, (b * f - c * e) / det,
@@ -68,8 +79,8 @@ def is_affine(matrix: Matrix) -> bool:
 
 def keeps_axes(matrix: Matrix) -> bool:
     """Whether upright rectangles stay upright: scales, shifts, flips and quarter turns."""
-    a, b, _, d, e = matrix[:5]
-    return is_affine(matrix) and (abs(b) + abs(d) < _TINY or abs(a) + abs(e) < _TINY)
+    a, b, _, d, e, _, _, _, _ = matrix
+    return (abs(b) + abs(d) < _TINY or abs(a) + abs(e) < _TINY) and is_affine(matrix)
 
 
 def apply(matrix: Matrix, x: Array, y: Array) -> tuple[Array, Array]:

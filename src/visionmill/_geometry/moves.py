@@ -24,7 +24,7 @@ _B_SPLINE = np.array([[1, 4, 1, 0], [-3, 0, 3, 0], [3, -6, 3, 0], [-1, 3, -3, 1]
 _NEWTON_STEPS = 30
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # never changed, but frozen ones are slow to build
 class Warp:
     """`matrix` takes points of the current frame to a new frame of `size`."""
 

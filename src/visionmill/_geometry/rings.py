@@ -50,6 +50,37 @@ def clip(ring: Ring, plane: HalfPlane) -> Ring:
     return kept
 
 
+def within_frame(ring: Ring, size: Size) -> Ring:
+    """`clip` by all sides of a frame, for a ring of few points."""
+    left, top, right, bottom = bounds(ring)
+    width, height = size
+    if left < -SLACK:
+        ring = _clip_few(ring, 1.0, 0.0, 0.0)
+    if top < -SLACK and ring:
+        ring = _clip_few(ring, 0.0, 1.0, 0.0)
+    if right > width + SLACK and ring:
+        ring = _clip_few(ring, -1.0, 0.0, float(width))
+    if bottom > height + SLACK and ring:
+        ring = _clip_few(ring, 0.0, -1.0, float(height))
+    return ring
+
+
+def _clip_few(ring: Ring, a: float, b: float, c: float) -> Ring:
+    kept: list[Point] = []
+    x0, y0 = ring[-1]
+    before = a * x0 + b * y0 + c
+    for point in ring:
+        x, y = point
+        height = a * x + b * y + c
+        if before * height < 0.0:
+            along = before / (before - height)
+            kept.append((x0 + along * (x - x0), y0 + along * (y - y0)))
+        if height >= 0.0:
+            kept.append(point)
+        x0, y0, before = x, y, height
+    return kept if len(kept) > 2 else ()
+
+
 def _crossing(ring: Ring, heights: list[float], inner: int, outer: int) -> Point:
     (x0, y0), (x1, y1) = ring[inner], ring[outer]
     along = heights[inner] / (heights[inner] - heights[outer])
@@ -58,7 +89,7 @@ def _crossing(ring: Ring, heights: list[float], inner: int, outer: int) -> Point
 
 def transform(ring: Ring, matrix: Matrix) -> Ring:
     a, b, c, d, e, f, g, h, i = matrix
-    if (g, h, i) == (0, 0, 1):
+    if i == 1.0 and not (g or h):
         return [(a * x + b * y + c, d * x + e * y + f) for x, y in ring]
     return [
         ((a * x + b * y + c) / (w := g * x + h * y + i), (d * x + e * y + f) / w) for x, y in ring
@@ -67,18 +98,36 @@ def transform(ring: Ring, matrix: Matrix) -> Ring:
 
 def signed_area(ring: Ring) -> float:
     """Positive for a ring that runs clockwise as the picture is seen."""
-    edges = zip(ring, (*ring[1:], *ring[:1]), strict=True)
-    return sum([x0 * y1 - x1 * y0 for (x0, y0), (x1, y1) in edges]) / 2
+    if not len(ring):
+        return 0.0
+    twice, (x0, y0) = 0.0, ring[-1]
+    for x, y in ring:
+        twice += x0 * y - x * y0
+        x0, y0 = x, y
+    return twice / 2
 
 
 def bounds(ring: Ring) -> tuple[float, float, float, float]:
-    xs, ys = zip(*ring, strict=True)
-    return min(xs), min(ys), max(xs), max(ys)
+    left, top = right, bottom = ring[0]
+    for x, y in ring:  # comparing is several times as fast as calling `min`
+        if x < left:
+            left = x
+        elif x > right:
+            right = x
+        if y < top:
+            top = y
+        elif y > bottom:
+            bottom = y
+    return left, top, right, bottom
 
 
 def is_upright_rectangle(ring: Ring) -> bool:
     if not ring:
         return False
+    if len(ring) == 4:
+        (x0, y0), second, (x1, y1), fourth = ring
+        if second == (x1, y0) and fourth == (x0, y1):
+            return True
     left, top, right, bottom = bounds(ring)
     return (right - left) * (bottom - top) - abs(signed_area(ring)) < 1e-3
 
@@ -101,13 +150,14 @@ def pixel_window(ring: Ring, size: Size) -> Window:
 
 def half_planes(convex: Ring) -> list[HalfPlane]:
     """The half-planes whose intersection is this convex ring, scaled to measure pixels."""
-    turn = math.copysign(1, signed_area(convex))
-    planes = []
-    for (x0, y0), (x1, y1) in zip(convex, (*convex[1:], convex[0]), strict=True):
-        length = math.hypot(x1 - x0, y1 - y0)
+    turn = 1.0 if signed_area(convex) >= 0 else -1.0
+    planes, (x0, y0) = [], convex[-1]
+    for x, y in convex:
+        length = math.hypot(x - x0, y - y0)
         if length > 1e-4:  # a shorter edge has no direction to trust
-            a, b = turn * (y0 - y1) / length, turn * (x1 - x0) / length
+            a, b = turn * (y0 - y) / length, turn * (x - x0) / length
             planes.append((a, b, -a * x0 - b * y0))
+        x0, y0 = x, y
     return planes
 
 

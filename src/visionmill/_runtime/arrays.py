@@ -20,7 +20,8 @@ PIXEL_TYPES = tuple(_WHITE)
 
 
 def within_size_limit(size: Size) -> bool:
-    return size[0] * size[1] <= MAX_PIXELS and max(size) <= MAX_SIDE
+    width, height = size
+    return width * height <= MAX_PIXELS and width <= MAX_SIDE and height <= MAX_SIDE
 
 
 def white(image: Array) -> float:

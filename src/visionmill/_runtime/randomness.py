@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from hashlib import blake2b
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import numpy as np
 
 _BLOCK_BITS = 512
+_FLOAT_BITS = 53
+_FLOAT_MASK, _FLOAT_STEP = (1 << _FLOAT_BITS) - 1, 2.0**-_FLOAT_BITS
 
 
 def derive_key(*parts: int | str | bytes) -> bytes:
@@ -16,30 +19,55 @@ def derive_key(*parts: int | str | bytes) -> bytes:
     return blake2b(ascii(parts).encode(), digest_size=16).digest()
 
 
+class Keys:
+    """`derive_key(parent, name, number)` for many names, with the parent spelt out only once."""
+
+    def __init__(self, parent: bytes) -> None:
+        self._start = b"(%a" % parent
+
+    def of(self, name: str, number: int) -> bytes:
+        return blake2b(self._start + _ending(name, number), digest_size=16).digest()
+
+
+@functools.lru_cache(maxsize=4096)
+def _ending(name: str, number: int) -> bytes:
+    return b", %a, %a)" % (name, number)
+
+
 class KeyedRandom(random.Random):
     """A `random.Random` whose stream is BLAKE2b of (key, counter)."""
+
+    __slots__ = ("_counter", "_pool", "_pool_bits", "key")
+    gauss_next = None
 
     def __init__(self, key: bytes) -> None:
         # The base initialiser would only seed a Mersenne Twister that is never read.
         self.key = key
-        self.gauss_next = None
-        self._counter = 0
-        self._pool = 0
-        self._pool_bits = 0
+        self._counter = self._pool = self._pool_bits = 0
 
     def getrandbits(self, k: int, /) -> int:
         while self._pool_bits < k:
-            block = blake2b(self._counter.to_bytes(8, "little") + self.key).digest()
-            self._pool |= int.from_bytes(block, "little") << self._pool_bits
-            self._pool_bits += _BLOCK_BITS
-            self._counter += 1
+            self._refill()
         bits = self._pool & ((1 << k) - 1)
         self._pool >>= k
         self._pool_bits -= k
         return bits
 
+    def uniform(self, a: float, b: float) -> float:
+        # `getrandbits` written out, because nearly every draw comes through here.
+        if self._pool_bits < _FLOAT_BITS:
+            self._refill()
+        pool = self._pool
+        self._pool = pool >> _FLOAT_BITS
+        self._pool_bits -= _FLOAT_BITS
+        return a + (b - a) * ((pool & _FLOAT_MASK) * _FLOAT_STEP)
+
     def random(self) -> float:
-        return self.getrandbits(53) * 2.0**-53
+        return self.uniform(0.0, 1.0)
+
+    def skip_first(self) -> None:
+        """In place of a first `random()` whose value is not needed. It hashes nothing yet."""
+        self._pool_bits = -_FLOAT_BITS
 
     def new_seed(self) -> int:
         """A seed for `array_generator`, small enough to survive any JSON reader."""
@@ -47,6 +75,13 @@ class KeyedRandom(random.Random):
 
     def seed(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("a keyed generator cannot be reseeded")
+
+    def _refill(self) -> None:
+        digest = blake2b(self._counter.to_bytes(8, "little") + self.key).digest()
+        block, held = int.from_bytes(digest, "little"), self._pool_bits
+        self._pool = block >> -held if held <= 0 else self._pool | block << held
+        self._pool_bits = held + _BLOCK_BITS
+        self._counter += 1
 
 
 def array_generator(seed: int) -> np.random.Generator:

@@ -76,9 +76,10 @@ class RandomResizedCrop(GeometricOp):
         if self.aspect is None:
             scale = math.sqrt(random.uniform(*self.area))
             return math.ceil(width * scale), math.ceil(height * scale)
+        least, most = math.log(self.aspect[0]), math.log(self.aspect[1])
         for _ in range(10):
             area = width * height * random.uniform(*self.area)
-            aspect = math.exp(random.uniform(*map(math.log, self.aspect)))
+            aspect = math.exp(random.uniform(least, most))
             wide, high = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
             if 0 < wide <= width and 0 < high <= height:
                 return wide, high
@@ -231,7 +232,7 @@ def random_offset(random: KeyedRandom, most: int) -> int:
 
 
 def scaled(size: Size, scale: float) -> Size:
-    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+    return round(size[0] * scale) or 1, round(size[1] * scale) or 1
 
 
 def stretch(window: tuple[int, int, int, int], size: Size) -> Warping:

@@ -115,18 +115,17 @@ class Affine(GeometricOp):
 
     def warp(self, size: Size, random: KeyedRandom) -> Warping:
         frame = self.size or size
-        scale, scale_y = random.uniform(*self.scale), random.uniform(*self.scale_y or self.scale)
-        shear_x, shear_y = (
-            math.tan(math.radians(random.uniform(*shear))) for shear in (self.shear_x, self.shear_y)
-        )
-        x, y = random.uniform(*self.shift), random.uniform(*self.shift_y or self.shift)
-        linear = compose(
-            scaling(scale, scale_y if self.scale_y else scale),
-            affine(1, shear_x, 0, 0, 1, 0),
-            affine(1, 0, 0, shear_y, 1, 0),
-            rotation(random.uniform(*self.degrees)),
-            translation(x * frame[0], y * frame[1]),
-        )
+        uniform = random.uniform
+        scale, scale_y = uniform(*self.scale), uniform(*self.scale_y or self.scale)
+        shear_x = math.tan(math.radians(uniform(*self.shear_x)))
+        shear_y = math.tan(math.radians(uniform(*self.shear_y)))
+        x, y = uniform(*self.shift) * frame[0], uniform(*self.shift_y or self.shift) * frame[1]
+        down = scale_y if self.scale_y else scale
+        slant = shear_x * down
+        # The scale, the shear along x and the shear along y, multiplied out.
+        sheared = affine(scale, slant, 0.0, shear_y * scale, shear_y * slant + down, 0.0)
+        a, b, _, d, e = compose(sheared, rotation(uniform(*self.degrees)))[:5]
+        linear = affine(a, b, x, d, e, y)
         return _about_the_middle(linear, size, frame), frame
 
 
@@ -157,8 +156,10 @@ def _frame(size: Size) -> rings.Ring:
 
 
 def _about_the_middle(matrix: Matrix, size: Size, frame: Size) -> Matrix:
-    to_origin = translation(-size[0] / 2, -size[1] / 2)
-    return compose(to_origin, matrix, translation(frame[0] / 2, frame[1] / 2))
+    """An affine matrix, with its origin in the middle of both frames."""
+    a, b, c, d, e, f = matrix[:6]
+    x, y = -size[0] / 2, -size[1] / 2
+    return affine(a, b, a * x + b * y + c + frame[0] / 2, d, e, d * x + e * y + f + frame[1] / 2)
 
 
 def _turned(size: Size, turns: int) -> Warping:
