@@ -12,20 +12,24 @@ import pytest
 
 import visionmill as vm
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLE = re.compile(r"^```(python|yaml|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda p: p.name
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))], ids=name_of
 )
 def test_examples_run(page, tmp_path):
     """In order, beside the demo's data. A block that starts with `# name.ext` is that file."""
     vm.demo(tmp_path / "visionmill-demo")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     script = ["import subprocess"]
-    for language, text in EXAMPLE.findall(page.read_text()):
+    for language, text in EXAMPLE.findall(page.read_text("utf-8")):
         if named := re.match(r"# (\w+\.(py|yaml))\n", text):
             (tmp_path / named[1]).write_text(text)
         elif language == "python":
@@ -41,23 +45,47 @@ def test_examples_run(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-def test_links_lead_somewhere():
-    links = [
-        (page, link)
-        for page in PAGES
-        for link in re.findall(r"\]\(([^):#]+)[)#]", page.read_text())
-    ]
-    assert links and not [link for page, link in links if not (page.parent / link).exists()]
+def prose_of(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose_of(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links_of(page):
+    for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", prose_of(page)):
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links_and_anchors_lead_somewhere(page):
+    for target, anchor in links_of(page):
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target), f"{target.name}#{anchor}"
+
+
+def test_the_readme_leads_to_every_page():
+    assert set(PAGES[1:]) <= {target for target, _ in links_of(PAGES[0])}
+
+
+def test_pages_that_the_source_names_exist():
+    files = [file for folder in ("src", "examples") for file in (ROOT / folder).rglob("*.py")]
+    text = "".join(file.read_text("utf-8") for file in files)
+    named = set(re.findall(r"docs/[\w/-]+\.md", text))
+    assert named and not [name for name in named if not (ROOT / name).exists()]
 
 
 def test_docstring_examples():
-    files = [file for file in (ROOT / "src").rglob("*.py") if ">>>" in file.read_text()]
+    files = [file for file in (ROOT / "src").rglob("*.py") if ">>>" in file.read_text("utf-8")]
     names = [".".join(file.relative_to(ROOT / "src").with_suffix("").parts) for file in files]
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert results and all(result.attempted and not result.failed for result in results)
 
 
 def test_every_public_name_loads_and_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
+    text = "".join(page.read_text("utf-8") for page in PAGES)
     for name in dir(vm):
         assert getattr(vm, name).__doc__ and name in text, name
