@@ -15,7 +15,7 @@ NAMED = ["default", "detect", "yolo", "classify", "aerial", "none", "raw", "nigh
 SIZES = [(96, 64), (61, 83), (333, 250), (80, 80)]
 WHITE = {"uint8": 255, "uint16": 65535, "float32": 1, "float16": 1}
 
-# In 255ths of the range, as docs/gpu.md states them.
+# In 255ths of the range, as docs/reference/gpu.md states them.
 MEAN, MOST = 0.5, 6
 TIES = 1e-3  # the share of pixels that may take a neighbour's value, or the padding's
 FLOW = 2e-3  # pixels

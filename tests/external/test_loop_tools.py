@@ -27,7 +27,7 @@ DEFAULTS = {
 def test_the_tools_load_without_torch_and_are_documented():
     script = "import sys, visionmill.training; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
-    page = (Path(__file__).parents[2] / "docs/training-tools.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/training.md").read_text()
     assert all(name in page and getattr(training, name).__doc__ for name in training.__all__)
 
 

@@ -191,7 +191,7 @@ COPIES = {
 
 
 def test_near_duplicates_in_real_pictures(shared):
-    """With -s it prints the figures of docs/checking.md."""
+    """With -s it prints how many copies of each kind are found."""
     folders = ("detection/bccd/JPEGImages", "detection/coco128/images/train2017")
     files = [file for folder in folders for file in sorted((shared / folder).glob("*.jpg"))]
     originals = [EncodedPicture(file.read_bytes(), "") for file in files]

@@ -1,4 +1,7 @@
-"""The packed store: tar shards, a Parquet index and a manifest. `docs/packs.md` gives its form."""
+"""The packed store: tar shards, a Parquet index and a manifest.
+
+`docs/reference/format-rules.md` gives its form.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Temporal windows: a pack of frames, and tables over it. `docs/windows.md` gives the form."""
+"""Temporal windows: a pack of frames, and tables over it.
+
+`docs/reference/format-rules.md` gives the form.
+"""
 
 from __future__ import annotations
 

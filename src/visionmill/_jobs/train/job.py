@@ -50,7 +50,7 @@ def train(
     run: a folder or an s3:// address, for checkpoints and logs.
     size: the longer side of the model's input.
     model: a timm backbone's name; or a Hugging Face detector's name, folder or .tar.gz.
-    config, overrides: a YAML file of the settings in docs/train.md; and texts such as
+    config, overrides: a YAML file of the settings in docs/reference/training.md; and texts such as
         `optimiser.learning_rate=1e-3`, or a mapping. The other keywords win over both.
     external: a YAML file of your own commands, to run in place of this trainer.
     stop: when it is set, the run saves a checkpoint and returns.
