@@ -230,7 +230,7 @@ def test_a_wrong_call_is_explained(options, words):
 
 def test_a_missing_framework_is_named_with_its_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(vm.UsageError, match="pip install torch"):
+    with pytest.raises(vm.UsageError, match=r"Loader.torch\(\) needs torch: run `pip install"):
         vm.Loader(numbered(1)).torch()
 
 

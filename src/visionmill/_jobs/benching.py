@@ -12,7 +12,7 @@ from visionmill._augment.recipe import Recipe, resolve
 from visionmill._devices.choosing import Backend
 from visionmill._formats import dataset
 from visionmill._loading.loader import Loader
-from visionmill._loading.options import CacheKind
+from visionmill._loading.options import CacheKind, Executor
 from visionmill._loading.stats import Stats
 from visionmill._runtime.errors import Problem, UsageError, excerpt, warning
 
@@ -44,6 +44,7 @@ def bench(
     split: str | None = None,
     batch_size: int = 16,
     workers: int | None = None,
+    executor: Executor = "threads",
     cache: CacheKind | None = "auto",
     seconds: float = 3.0,
     backend: Backend = "cpu",
@@ -61,7 +62,7 @@ def bench(
     if data._shard_sizes is not None:  # spread out, they would each bring a whole shard with them
         subset = range(len(subset))
     options: dict[str, Any] = {"workers": workers, "subset": subset, "skip_bad": True}
-    options |= {"backend": backend, "device": device}
+    options |= {"executor": executor, "backend": backend, "device": device}
     with Loader(data, chosen, batch_size, cache=cache, **options) as warm:
         used = ("cpu", "cpu") if warm._device is None else ("torch", str(warm._device.where))
         with Loader(data, chosen, batch_size, cache=None, **options) as cold:
@@ -81,7 +82,7 @@ def bench(
 
 
 def _timed(loader: Loader, seconds: float) -> Stats:
-    """The first batch is left out: it pays for imports and for starting the threads."""
+    """The first batch is left out: it pays for imports and for starting the workers."""
     next(iter(loader))
     problems, end = loader.stats(reset=True).problems, perf_counter() + seconds
     while True:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -21,10 +23,14 @@ from visionmill._model.instances import Instances
 from visionmill._model.links import Camera
 from visionmill._model.sensor import Sensor
 from visionmill._runtime.arrays import Array, Size
-from visionmill._runtime.errors import InputError, UsageError
+from visionmill._runtime.errors import InputError, UsageError, VisionmillError
 from visionmill._runtime.lazy import lazy
 
 PixelType = Literal["float32", "float16", "uint8"]
+_MADE_FROM_ROWS = (
+    *("cameras", "sensors", "label_weights", "keypoints", "oriented_boxes", "track_ids"),
+    *("scores", "crowd", "semantic", "depth"),
+)
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,8 @@ class Batch:
     From the torch backend, pictures and dense maps are tensors on its device.
     """
 
+    _sealed_rows: bytes
+    _sealed_plans: bytes
     rgb: Array | None = None
     mask: Array | None = None
     target: Array | None = None
@@ -105,7 +113,7 @@ class Batch:
         self.images, self.epoch, self._shape, self._name = images, epoch, shape, name
         self.links: dict[str, Links] = {}
         # A batch of nothing but blank rows must still have the kinds of label that others have.
-        semantic, depth = (m if m is None else m[:0] for m in (model.semantic, model.depth))
+        semantic, depth = _emptied(model.semantic), _emptied(model.depth)
         blank = Row("", self._frame, model.instances[:0], {}, semantic, depth, None, None, None)
         if any(row.camera for row in (model, *rows) if row):
             blank = blank._replace(camera=Camera(np.eye(3)))  # NaN would reach a masked loss
@@ -126,6 +134,20 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    @lazy
+    def instances(self) -> list[Instances]:
+        return [row.instances for row in self._rows]
+
+    @lazy
+    def plans(self) -> list[Plan | None]:
+        plans: list[Plan | None] = pickle.loads(self._sealed_plans)
+        return plans
+
+    @lazy
+    def _rows(self) -> list[Row]:
+        rows: list[Row] = pickle.loads(self._sealed_rows)
+        return rows
 
     @property
     def views(self) -> dict[str, Batch]:
@@ -256,6 +278,19 @@ class Batch:
         """Whether the number of objects leaves the arrays' shapes alone."""
         return self._shape.max_objects is not None
 
+    def _seal(self) -> None:
+        """For another process, which is to spend no time on what it never asks for."""
+        for view in self.views.values():
+            for name in _MADE_FROM_ROWS:
+                with contextlib.suppress(VisionmillError):  # raised again to whoever asks
+                    getattr(view, name)
+            rows = [
+                row._replace(plan=None, semantic=_emptied(row.semantic), depth=_emptied(row.depth))
+                for row in view._rows
+            ]
+            view._sealed_rows, view._sealed_plans = pickle.dumps(rows), pickle.dumps(view.plans)
+            del view._rows, view.plans, view.instances
+
     def _with_images(self, images: Any) -> Batch:
         changed = copy.copy(self)
         changed.images = images
@@ -272,8 +307,8 @@ class Batch:
 
     def _map_of(self, at: int, kind: str) -> Array | None:
         own, (width, height) = getattr(self._rows[at], kind), self._rows[at].size
-        is_on_a_device = own is not None and not own.size
-        return on_host(getattr(self, kind)[at, :height, :width]) if is_on_a_device else own
+        is_only_stacked = own is not None and not own.size
+        return on_host(getattr(self, kind)[at, :height, :width]) if is_only_stacked else own
 
     def _column(self, name: str, blank: float) -> Array | None:
         columns = [getattr(table, name) for table in self.instances]
@@ -300,6 +335,10 @@ class Batch:
             if values is not None:
                 place[: values.shape[0], : values.shape[1]] = values
         return padded
+
+
+def _emptied(values: Array | None) -> Array | None:
+    return None if values is None else values[:0]
 
 
 def on_host(values: Any) -> Array:

@@ -22,7 +22,14 @@ from visionmill._loading.making import Maker
 from visionmill._loading.map_style import MapStyle
 from visionmill._loading.memory_cache import MemoryCache
 from visionmill._loading.on_device import DeviceMaker
-from visionmill._loading.options import CacheKind, choice, default_workers, make_cache, make_steps
+from visionmill._loading.options import (
+    CacheKind,
+    Executor,
+    choice,
+    choose_workers,
+    make_cache,
+    make_steps,
+)
 from visionmill._loading.order import Last
 from visionmill._loading.prefetch import Prefetcher
 from visionmill._loading.relabelling import ClassChoice, Relabelling
@@ -30,10 +37,12 @@ from visionmill._loading.sampling import make_order
 from visionmill._loading.stacking import Layout
 from visionmill._loading.state import LARGEST, from_state, to_state
 from visionmill._loading.stats import Stats, Tally
+from visionmill._loading.tasks import Work
 from visionmill._runtime.digest import digest
 from visionmill._runtime.errors import UsageError, VisionmillWarning, whole_number
-from visionmill._runtime.executors import MAX_WORKERS
 from visionmill._runtime.lazy import lazy
+
+_STAND_INS = 64
 
 
 class Loader:
@@ -44,7 +53,8 @@ class Loader:
 
     data: a dataset, a list of datasets, or any object with `len` whose items are samples.
     recipe: a `Recipe`, its name or its file; None leaves the samples as they are.
-    workers, prefetch: threads, by default one per core up to 8; batches made ahead.
+    workers, prefetch: by default one per core, up to 8 threads or 32 processes; batches made ahead.
+    executor: `threads`, or on Linux `processes`, which do not wait for each other's Python.
     rank, world_size: by default those of `torch.distributed`, if it is set up.
     last: `pad` an epoch's last batch with rows that are not valid, `drop` it, or leave it `short`.
     cache: `auto`, `memory`, `disk` or None. It takes up to `cache_share` of the free memory, or
@@ -70,6 +80,7 @@ class Loader:
         shuffle: bool = True,
         seed: int = 0,
         workers: int | None = None,
+        executor: Executor = "threads",
         prefetch: int = 2,
         rank: int | None = None,
         world_size: int | None = None,
@@ -117,20 +128,29 @@ class Loader:
             rectangular=rectangular,
         )
         self._steps = steps = make_steps(self._order.length, batch_size, rank, world_size, last)
-        workers = default_workers(steps.world_size) if workers is None else workers
-        self._workers = whole_number("workers", workers, 0, MAX_WORKERS)
-        self._cache = make_cache(
-            cache, cache_share, cache_dir, self._collection, len(self._order.pool), steps.world_size
+        self._workers, self._in_processes = choose_workers(
+            executor, workers, steps.world_size, self._device is not None
         )
+        pool = self._order.pool
+        self._cache = make_cache(
+            cache,
+            cache_share,
+            cache_dir,
+            self._collection,
+            len(pool),
+            steps.world_size,
+            self._in_processes,
+        )
+        maker = self._maker(self._cache, keeps_decoded=cache in ("memory", "disk"))
+        stand_ins = pool[:: max(1, len(pool) // _STAND_INS)].tolist()
         self._prefetcher = Prefetcher(
-            self._maker(self._cache, keeps_decoded=cache in ("memory", "disk")),
+            Work(maker, self._shape, stand_ins, self._order.repeats, skip_bad),
             self._order,
             steps,
-            self._shape,
             seed=whole_number("seed", seed, -LARGEST, LARGEST),
             workers=self._workers,
+            in_processes=self._in_processes,
             depth=whole_number("prefetch", prefetch, 0, 1024),
-            skip_bad=skip_bad,
         )
         self._at = steps.start_of(0)
         self._tally = Tally()
@@ -163,7 +183,7 @@ class Loader:
             job = self._prefetcher.take(self._at)
             batch, now = job.hand_over(), perf_counter()
             self._at = self._steps.after(self._at)
-            self._tally.add(job)
+            self._tally.add(job, batch)
             self._tally.seconds["waiting"] += now - asked
             self._tally.elapsed += now - tally_from
             tally_from = now
@@ -183,7 +203,8 @@ class Loader:
 
     def stats(self, *, reset: bool = False) -> Stats:
         """Where the time has gone, and what to change; print it. `reset` starts the count anew."""
-        stats = self._tally.stats(self._cache, self._workers, self._device is not None)
+        executor = "processes" if self._in_processes else "threads"
+        stats = self._tally.stats(self._cache, self._workers, executor, self._device is not None)
         if reset:
             self._tally = Tally()
         return stats
@@ -213,7 +234,7 @@ class Loader:
         return MapStyle(self._maker(None), self._order.pool, self._shape, self._prefetcher.seed)
 
     def close(self) -> None:
-        """End the threads and free the cache. The position stays; a new pass starts them again."""
+        """End the workers and free the cache. The position stays; a new pass starts them again."""
         self._prefetcher.close()
         if self._cache is not None:
             self._cache.release()

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -61,17 +61,22 @@ def accustom_allocator() -> None:
     np.empty(_UNDER_GLIBCS_CEILING, np.uint8)
 
 
+def _private_block(size: int) -> Array:
+    return np.empty(size, np.uint8)
+
+
 class Blocks:
     """Arrays whose memory is handed out again once nothing refers to it, not even a view."""
 
-    def __init__(self, most_idle: int) -> None:
+    def __init__(self, most_idle: int, allocate: Callable[[int], Array] = _private_block) -> None:
         self._idle: collections.deque[Array] = collections.deque(maxlen=most_idle)
-        self._most_idle = most_idle
+        self._most_idle, self._allocate = most_idle, allocate
         self._parts: dict[tuple[str, ...], Blocks] = {}
 
     def of(self, *name: str) -> Blocks:
         """Blocks for one of a batch's arrays, so that a small one never takes a large one's."""
-        return self._parts.get(name) or self._parts.setdefault(name, Blocks(self._most_idle))
+        part = self._parts.get(name)
+        return part or self._parts.setdefault(name, Blocks(self._most_idle, self._allocate))
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
@@ -79,9 +84,9 @@ class Blocks:
             block = self._idle.pop()
         except IndexError:
             block = None
-        if block is None or len(block) < size + _Lease.ALIGNMENT:
-            block = np.empty(size + _Lease.ALIGNMENT, np.uint8)
-        lease = _Lease(block, shape, dtype)
+        if block is None or len(block) < size + Lease.ALIGNMENT:
+            block = self._allocate(size + Lease.ALIGNMENT)
+        lease = Lease(block, -block.ctypes.data % Lease.ALIGNMENT, shape, dtype)
         weakref.finalize(lease, self._idle.append, block).atexit = False
         return np.asarray(lease)
 
@@ -91,17 +96,18 @@ class Blocks:
             part.release()
 
 
-class _Lease:
+class Lease:
     """NumPy keeps this alive for as long as any array or tensor looks at the block."""
 
     ALIGNMENT = 64  # JAX takes such memory without a copy
 
-    def __init__(self, block: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    def __init__(
+        self, block: Array, start: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> None:
         self._block = block
-        start = block.ctypes.data + -block.ctypes.data % self.ALIGNMENT
         self.__array_interface__ = {
             "version": 3,
             "shape": shape,
             "typestr": dtype.str,
-            "data": (start, False),
+            "data": (block.ctypes.data + start, False),
         }

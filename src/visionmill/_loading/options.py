@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Literal, TypeVar, get_args
@@ -13,14 +14,16 @@ from visionmill._loading.memory_cache import MemoryCache
 from visionmill._loading.order import Last, Steps
 from visionmill._loading.tensors import rank_in_torch
 from visionmill._runtime.errors import UsageError, VisionmillWarning, excerpt, whole_number
-from visionmill._runtime.executors import usable_cores
+from visionmill._runtime.executors import MAX_WORKERS, usable_cores
 
 T = TypeVar("T")
 CacheKind = Literal["auto", "memory", "disk"]
+Executor = Literal["threads", "processes"]
 
 # Of more, memory holds too few to matter, and it would grow all through the first epoch.
 MOST_SAMPLES_FOR_AUTO = 250_000
-_MOST_DEFAULT_WORKERS = 8  # more only wait for each other's Python
+_MOST_DEFAULT_THREADS = 8  # more only wait for each other's Python
+_MOST_DEFAULT_PROCESSES = 32
 
 
 def choice(name: str, value: T, valid: Sequence[T]) -> T:
@@ -58,8 +61,23 @@ def make_steps(
     return steps
 
 
-def default_workers(world_size: int) -> int:
-    return max(1, min(_MOST_DEFAULT_WORKERS, usable_cores() // _ranks_here(world_size)))
+def choose_workers(
+    executor: Executor, workers: int | None, world_size: int, on_device: bool
+) -> tuple[int, bool]:
+    """How many there are, and whether they are processes."""
+    in_processes = choice("executor", executor, get_args(Executor)) == "processes"
+    if in_processes and on_device:
+        raise UsageError(
+            "the torch backend works in the process that holds the device; "
+            "leave executor='processes' out, or use backend='cpu'"
+        )
+    if in_processes and sys.platform != "linux":
+        raise UsageError("executor='processes' needs Linux; leave it out to use threads")
+    if workers is None:
+        most = _MOST_DEFAULT_PROCESSES if in_processes else _MOST_DEFAULT_THREADS
+        workers = max(1, min(most, usable_cores() // _ranks_here(world_size)))
+    workers = whole_number("workers", workers, 0, MAX_WORKERS)
+    return workers, in_processes and workers > 0
 
 
 def make_cache(
@@ -69,6 +87,7 @@ def make_cache(
     collection: Collection,
     samples: int,
     world_size: int,
+    is_shared: bool,
 ) -> MemoryCache | DiskCache | None:
     kind = choice("cache", kind, (*get_args(CacheKind), None))
     if not isinstance(share, (int, float)) or not 0 <= share <= 1:
@@ -79,6 +98,10 @@ def make_cache(
         raise UsageError("cache_dir goes with cache='disk'")
     if kind is None or (kind == "auto" and samples > MOST_SAMPLES_FOR_AUTO):
         return None
+    if is_shared:
+        from visionmill._loading.processes.cache import SharedCache  # which only Linux can import
+
+        return SharedCache(share / _ranks_here(world_size))
     return MemoryCache(share / _ranks_here(world_size))
 
 

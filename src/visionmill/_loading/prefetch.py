@@ -7,23 +7,18 @@ import os
 import weakref
 from dataclasses import dataclass
 
-from visionmill._loading.batch import Shape
-from visionmill._loading.making import Draw, Maker
-from visionmill._loading.memory import Blocks, accustom_allocator
 from visionmill._loading.order import Order, Position, Steps
-from visionmill._loading.workers import Job, Workers
+from visionmill._loading.tasks import Crew, Submitted, Task, Threads, Work
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.errors import UsageError
 
-_STAND_INS = 64
 _LOOK_UP_AFTER = 0.1  # seconds
-_BATCHES_WITH_THE_CALLER = 2
 
 
 @dataclass
 class _Ahead:
     at: Position
-    job: Job
+    job: Submitted
     may_be_stale: bool = False
 
 
@@ -32,27 +27,26 @@ class Prefetcher:
 
     def __init__(
         self,
-        maker: Maker,
+        work: Work,
         order: Order,
         steps: Steps,
-        shape: Shape,
         *,
         seed: int,
         workers: int,
+        in_processes: bool,
         depth: int,
-        skip_bad: bool,
     ) -> None:
-        self._maker, self._order, self._steps, self._shape = maker, order, steps, shape
-        self.seed, self._worker_count, self._skip_bad = seed, workers, skip_bad
-        self._depth = depth if workers else 0
-        self._blocks = Blocks(self._depth + _BATCHES_WITH_THE_CALLER)
+        self._work, self._order, self._steps = work, order, steps
+        self.seed, self._worker_count, self._in_processes = seed, workers, in_processes
+        # Threads share out a batch, but each process needs one of its own.
+        self._depth = 0 if not workers else depth + (workers - 1) * in_processes
         self._ahead: collections.deque[_Ahead] = collections.deque()
         self._epoch_order: tuple[tuple[int, int, int], Array] | None = None
-        self._workers: Workers | None = None
+        self._workers: Crew | None = None
         self._process = os.getpid()
         self._is_closed = False
 
-    def take(self, at: Position) -> Job:
+    def take(self, at: Position) -> Submitted:
         """The finished job for a position. Those that follow it are started first."""
         self._notice_a_fork()
         self._is_closed = False
@@ -66,9 +60,12 @@ class Prefetcher:
         if first.may_be_stale and first.job.is_stale():
             first.job, first.may_be_stale = self._start(at), False
             self._wait_for(first.job)
-        return self._ahead.popleft().job
+        job = self._ahead.popleft().job
+        if job._batch is None and self._workers and self._workers.is_broken:
+            self.close()  # the job tells why, and the next pass has new workers
+        return job
 
-    def ready(self) -> Job | None:
+    def ready(self) -> Submitted | None:
         """The job that `take` will give next, if that is finished and known."""
         first = self._ahead[0] if self._ahead else None
         return first.job if first and first.job.done.is_set() else None
@@ -89,34 +86,31 @@ class Prefetcher:
         if self._workers is not None:
             self._stop_workers()
         self._workers = self._epoch_order = None
-        self._blocks.release()
 
-    def _wait_for(self, job: Job) -> None:
+    def _wait_for(self, job: Submitted) -> None:
         """In short waits, which Ctrl-C also ends on Windows."""
         while not (job.done.wait(_LOOK_UP_AFTER) or self._is_closed):
             pass
         if self._is_closed:  # by a signal's handler, or by another thread
             raise UsageError("the loader was closed while its loop waited for a batch")
 
-    def _start(self, at: Position) -> Job:
+    def _start(self, at: Position) -> Submitted:
         if self._workers is None:
-            accustom_allocator()
-            self._workers = Workers(self._worker_count)
+            self._workers = self._new_workers()
             self._stop_workers = weakref.finalize(self, self._workers.stop)
-        order, pool = self._order_at(at), self._order.pool
-        self._maker.fetcher.collection.expect(order[at.used :], self._steps.group)
-        draws = [self._draw(int(order[place]), place, at) for place in self._steps.places(at)]
-        spread = pool[:: max(1, len(pool) // _STAND_INS)].tolist()
-        stand_ins = [Draw(index, self.seed, at.epoch, 0) for index in spread]
-        collator = self._maker.collator(self._steps.rows(at), self._shape, self._blocks)
-        job = Job(draws, stand_ins, self._maker, collator, self._skip_bad)
-        self._workers.submit(job)
-        return job
+        order, places = self._order_at(at), self._steps.places(at)
+        self._work.maker.fetcher.collection.expect(order[at.used :], self._steps.group)
+        indices = order[places.start : places.stop : places.step].tolist()
+        return self._workers.submit(
+            Task(indices, places, self._steps.rows(at), self.seed, at.epoch)
+        )
 
-    def _draw(self, index: int, place: int, at: Position) -> Draw:
-        """Samples that share a key, and repeats of one sample, must not share a draw."""
-        variant = place if self._order.repeats else self._maker.variant_of(index)
-        return Draw(index, self.seed, at.epoch, variant)
+    def _new_workers(self) -> Crew:
+        if not self._in_processes:
+            return Threads(self._work, self._worker_count, self._depth)
+        from visionmill._loading.processes.pool import Processes  # which only Linux can import
+
+        return Processes(self._work, self._worker_count)
 
     def _order_at(self, at: Position) -> Array:
         name = self.seed, at.epoch, at.group
@@ -132,5 +126,5 @@ class Prefetcher:
                 self._stop_workers.detach()
             self._workers = None
             self._ahead.clear()
-            if cache := self._maker.fetcher.cache:
+            if cache := self._work.maker.fetcher.cache:
                 cache.after_fork()

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
 
 import cv2
 
+from visionmill._loading.batch import Batch
 from visionmill._loading.disk_cache import DiskCache
 from visionmill._loading.memory_cache import MemoryCache
-from visionmill._loading.workers import Job
+from visionmill._loading.tasks import Submitted
 from visionmill._runtime.errors import Problem
 from visionmill._runtime.executors import usable_cores
 
 STAGES = ("read", "decode", "warp", "colour", "labels", "collate")
 _KEEPS_UP = 0.05  # the share of its time that a caller may wait
 _MATTERS = 0.25  # the share of the workers' time from which a stage is worth a word
+_THREADS_THAT_CONTEND = 6
 _PROBLEMS_KEPT = 1000
 _WITHOUT_TORCH = "hand over uint8, and convert it on the device"
 _WITH_TORCH = "it includes the device's work; without a GPU, the backend 'cpu' is faster"
@@ -44,6 +47,7 @@ class Stats:
     workers: int
     advice: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    executor: str = "threads"
 
     def __str__(self) -> str:
         lines = [
@@ -72,10 +76,10 @@ class Tally:
         self._counts: Counter[str] = Counter()
         self._problems: dict[Problem, None] = {}
 
-    def add(self, job: Job) -> None:
+    def add(self, job: Submitted, batch: Batch) -> None:
         self._counts.update(
             batches=1,
-            samples=int(job.result().valid.sum()),
+            samples=int(batch.valid.sum()),
             skipped=len(job.skipped),
             sources=sum(trace.pictures for trace in job.traces),
             decoded=sum(trace.decoded for trace in job.traces),
@@ -86,7 +90,9 @@ class Tally:
         if len(self._problems) < _PROBLEMS_KEPT:
             self._problems.update(dict.fromkeys(error.problem for error in job.skipped))
 
-    def stats(self, cache: MemoryCache | DiskCache | None, workers: int, on_device: bool) -> Stats:
+    def stats(
+        self, cache: MemoryCache | DiskCache | None, workers: int, executor: str, on_device: bool
+    ) -> Stats:
         counts = self._counts
         stats = Stats(
             batches=counts["batches"],
@@ -101,6 +107,7 @@ class Tally:
             cache_bytes=cache.used if cache else 0,
             workers=workers,
             problems=list(self._problems),
+            executor=executor,
         )
         if stats.batches:
             stats.advice = advise(stats, bool(cache and cache.is_full), on_device)
@@ -133,8 +140,12 @@ def advise(stats: Stats, cache_is_full: bool, on_device: bool = False) -> list[s
     ):
         if stats._share(stage) > _MATTERS:
             advice.append(f"{doing} {stats._share(stage):.0%}: {way_out}.")
-    if stats.workers < cores:
+    in_threads = stats.executor == "threads"
+    may_change = sys.platform == "linux" and not on_device
+    if in_threads and min(stats.workers, cores) >= _THREADS_THAT_CONTEND and may_change:
+        advice.append("So many threads wait for each other's Python: try executor='processes'.")
+    elif stats.workers < cores:
         advice.append(f"There are {cores} cores, but {stats.workers} workers: try more.")
-    if stats.workers > 1 and cv2.getNumThreads() > 1:
+    if in_threads and stats.workers > 1 and cv2.getNumThreads() > 1:
         advice.append("OpenCV's own threads compete with the workers: call cv2.setNumThreads(0).")
     return advice

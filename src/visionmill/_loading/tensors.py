@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ import numpy as np
 from visionmill._loading.batch import Batch
 from visionmill._loading.forms import Form, check_form
 from visionmill._runtime.errors import UsageError
+from visionmill._runtime.extras import import_extra
 
 if TYPE_CHECKING:
     from visionmill._loading.loader import Loader
@@ -60,7 +60,7 @@ class Converted:
 class ForTorch(Converted):
     def __init__(self, loader: Loader, form: Form, masks: bool, device: Any, pin: bool) -> None:
         super().__init__(loader, form, masks)
-        self._torch = torch = _needed("torch")
+        self._torch = torch = import_extra("torch", "torch", "Loader.torch()")
         own = "cpu" if loader._device is None else loader._device.where
         self._device = torch.device(own if device is None else device)
         self._pin = pin or self._device.type == "cuda"
@@ -96,7 +96,7 @@ class ForTorch(Converted):
 class ForJax(Converted):
     def __init__(self, loader: Loader, masks: bool, device: Any) -> None:
         super().__init__(loader, "padded", masks)
-        self._jax, self._device = _needed("jax"), device
+        self._jax, self._device = import_extra("jax", "jax", "Loader.jax()"), device
         self._starts_early = True
 
     def _send(self, batch: Batch) -> Any:
@@ -122,10 +122,3 @@ def _each_leaf(tree: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(tree, (list, tuple)):
         return type(tree)(_each_leaf(branch, function) for branch in tree)
     return function(tree)
-
-
-def _needed(package: str) -> Any:
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        raise UsageError(f"this needs {package}: run `pip install {package}`") from error

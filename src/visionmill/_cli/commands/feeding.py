@@ -28,6 +28,9 @@ def bench(
     split: Annotated[str | None, Option(metavar="NAME", help="Use only this split.")] = None,
     batch_size: Annotated[int, Option(help="Pictures in a batch.")] = 16,
     workers: Workers = None,
+    executor: Annotated[
+        str, Option(metavar="threads|processes", help="What the workers are.")
+    ] = "threads",
     cache: Annotated[str, Option(metavar="auto|disk|none", help="The cache to time.")] = "auto",
     seconds: Annotated[float, Option(help="How long to time, without the cache and with.")] = 3,
     backend: Backend = "cpu",
@@ -46,6 +49,7 @@ def bench(
         split=split,
         batch_size=batch_size,
         workers=workers,
+        executor=executor,  # type: ignore[arg-type]
         cache=None if cache == "none" else cache,  # type: ignore[arg-type]
         seconds=seconds,
         backend=backend,  # type: ignore[arg-type]
@@ -67,6 +71,7 @@ def _summary(result: Any) -> str:
         cells[f"{stage}, ms a sample"] = [f"{milliseconds:.2f}" for milliseconds in each]
     table = report.table({name: "".join(f"{c:>12}" for c in row) for name, row in cells.items()})
     workers = report.count(result.uncached.workers, "worker")
+    workers += " in processes" * (result.uncached.executor == "processes")
     title = f"{result.samples:,} of {report.count(result.dataset_samples, 'sample')}, {workers}"
     title += f", torch on {result.device}" * (result.backend == "torch")
     return "\n".join([title, table, *result.advice])
