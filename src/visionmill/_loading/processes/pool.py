@@ -163,7 +163,7 @@ class Processes:
             with contextlib.suppress(OSError):  # it may be in the middle of a message
                 channel.shutdown(socket.SHUT_RDWR)
         self.is_broken = True
-        return Reply(failure=Failure(VisionmillError(cause, kind="worker-lost"), None))
+        return Reply(failure=Failure([VisionmillError(cause, kind="worker-lost")]))
 
     def _wait_for_the_end(self) -> int:
         assert self._process is not None

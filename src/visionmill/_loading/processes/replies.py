@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import pickle
 import traceback
 from dataclasses import dataclass, field
@@ -13,23 +14,25 @@ from visionmill._runtime.errors import InputError, VisionmillError
 
 @dataclass
 class Failure:
-    """An error with its cause, which pickling would drop."""
+    """An error and then its causes, which pickling would drop, as it does tracebacks."""
 
-    error: BaseException
-    cause: BaseException | None
+    chain: list[BaseException]
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:
-        cause = error.__cause__
-        failure = cls(_sendable(error), cause and _sendable(cause))
-        if failure.cause is not None:
-            lines = "".join(traceback.format_exception(cause)).rstrip()
-            failure.cause.add_note(f"In the worker process:\n{lines}")
-        return failure
+        chain = [error]
+        while (cause := chain[-1].__cause__) is not None and cause not in chain:
+            chain.append(cause)
+        copies = [_sendable(each) for each in chain]
+        if len(chain) > 1:
+            lines = "".join(traceback.format_tb(chain[-1].__traceback__)).rstrip()
+            copies[-1].add_note(f"In the worker process:\n{lines}")
+        return cls(copies)
 
     def restored(self) -> BaseException:
-        self.error.__cause__ = self.cause
-        return self.error
+        for error, cause in itertools.pairwise(self.chain):
+            error.__cause__ = cause
+        return self.chain[0]
 
 
 @dataclass
