@@ -24,11 +24,13 @@ from common import (
 
 GOALS = {"coco128": 5.0, "1080p": 4.5}
 OURS, PLAIN = "visionmill", "visionmill without the kernel"
-PEER, STRONGER_PEER = "Albumentations", "Albumentations with our `malloc` settings"
+PEER, STRONGER_PEER = "Albumentations", "Albumentations, tuned further"
 METHOD = f"""Pictures written a second by the whole command, start-up included, with {WORKERS}
     workers and 7 variants a source. The peer is `benchmarks/peer_augment.py`: the `default` recipe
     with crop and rotation as one `Affine`, grey noise, simplejpeg and forked workers. It checks
-    nothing and keeps no ledger. The floor decodes each source once, and encodes and writes it 7
+    nothing and keeps no ledger. Tuned further, it gets our `malloc` settings, and is kept from
+    importing torch, which Albumentations does wherever that is installed. The floor
+    decodes each source once, and encodes and writes it 7
     times unchanged. All write JPEG at quality 95, 4:2:0. Our hue and saturation are a matrix on
     chroma, where the peer's go through HSV, and our padding stays black, where the peer's gets
     noise. A 1080p picture is 12 photos of coco128 with their boxes."""
@@ -38,7 +40,7 @@ ON_THE_PROFILE = """The target's allowance supposes that both cores work through
 
 def commands(source: Path, out: Path) -> dict[str, list[object]]:
     ours = [*VISIONMILL, "augment", source, out, "--workers", WORKERS]
-    modes = {PEER: "albumentations", STRONGER_PEER: "albumentations+malloc", "Codec floor": "floor"}
+    modes = {PEER: "albumentations", STRONGER_PEER: "tuned", "Codec floor": "floor"}
     return {OURS: ours, PLAIN: ours} | {
         name: [sys.executable, HERE / "peer_augment.py", mode, source, out, WORKERS]
         for name, mode in modes.items()
@@ -88,7 +90,7 @@ def measure(bench: Bench) -> Section:
             **{runner: f"{rate:,.0f}" for runner, rate in median.items()},
             "Ratio to the faster peer": ours,
             "The same without the kernel": plain,
-            "Ratio to Albumentations with the usual `malloc`": Ratio.of(rates[OURS], rates[PEER]),
+            "Ratio to the first script": Ratio.of(rates[OURS], rates[PEER]),
         }
         goal = GOALS[title]
         targets.append(

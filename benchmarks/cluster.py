@@ -55,6 +55,7 @@ def be_the_driver(source: str, out: str, variants: str, figures: str) -> None:
     def peak() -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
+    process.start()
     process.prepare()
     on_ray = {"executor": "ray", "workers": WORKERS}
     with tempfile.TemporaryDirectory() as folder:

@@ -77,7 +77,9 @@ class Meter:
     def read(self) -> tuple[float, int, float]:
         """So far: seconds with the GIL, the times that it was taken, and all CPU seconds."""
         time.sleep(0)  # ends this thread's hold, so that it is counted
-        held, holds = (ctypes.c_longlong.in_dll(self._library, n).value for n in ("held_ns", "holds"))
+        held, holds = (
+            ctypes.c_longlong.in_dll(self._library, n).value for n in ("held_ns", "holds")
+        )
         clock = holds * self._clock_ns / 1e9
         return held / 1e9 - clock, holds, time.process_time() - 2 * clock
 
@@ -103,7 +105,9 @@ def our_epochs(source: Path, recipe: str, cached: bool, workers: int):
             copy.write_bytes(file.read_bytes())
             os.utime(copy, (0, 0))  # a file that was just written is not cached
         data = vm.open("classes")
-    with vm.Loader(data, recipe, BATCH, workers=workers, cache="memory" if cached else None) as feed:
+    with vm.Loader(
+        data, recipe, BATCH, workers=workers, cache="memory" if cached else None
+    ) as feed:
         while True:
             yield sum(len(batch.boxes) for batch in feed)
             if cached and feed.epoch > 2 and feed.stats(reset=True).decoded:

@@ -1,10 +1,11 @@
 """The best script we could write for the same job, and the codec-only floor.
 
-    python peer_augment.py albumentations|albumentations+malloc|floor SRC OUT WORKERS
+    python peer_augment.py albumentations|tuned|floor SRC OUT WORKERS
 
 Tuned: crop and rotation are one Affine, noise is grey, JPEG goes through simplejpeg, workers are
-forked after the imports, and OpenCV's own threads are off. With +malloc, glibc also keeps freed
-memory, as it does in our command. It checks nothing and keeps no ledger.
+forked after the imports, and OpenCV's own threads are off. In `tuned`, glibc also keeps freed
+memory, as it does in our command, and Albumentations is kept from importing torch. It checks
+nothing and keeps no ledger.
 """
 
 import ctypes
@@ -21,6 +22,9 @@ VARIANTS = 7
 if sys.platform == "linux" and MODE != "albumentations":
     ctypes.CDLL(None).mallopt(-3, 32 << 20)
     ctypes.CDLL(None).mallopt(-1, 64 << 20)
+
+if MODE == "tuned":
+    sys.modules["torch"] = None
 
 if MODE != "floor":
     import albumentations as A

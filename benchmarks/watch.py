@@ -10,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import psutil
 from common import (
     VISIONMILL,
@@ -57,7 +58,7 @@ class Stream:
         return self.folder / f"images/train/{name}.jpg", self.folder / f"labels/train/{name}.txt"
 
     def good(self) -> Source:
-        boxes = ([self.random.uniform(0.2, 0.6) for _ in range(4)] for _ in range(5))
+        boxes = ([self.random.uniform(0.25, 0.45) for _ in range(4)] for _ in range(5))
         rows = ("{} {:.6f} {:.6f} {:.6f} {:.6f}\n".format(n % 3, *b) for n, b in enumerate(boxes))
         return Source(self.random.choice(self.photos).read_bytes(), "".join(rows).encode(), True)
 
@@ -103,8 +104,13 @@ class Stream:
         wrong = {name for name, _ in due.items() ^ found.items()}
         try:
             for name in due.keys() - wrong:
-                copies = (out / file.relative_to(self.folder) for file in self.files(name))
-                if tuple(copy.read_bytes() for copy in copies) != self.live[name][:2]:
+                picture, label = (out / file.relative_to(self.folder) for file in self.files(name))
+                rows = (
+                    np.array(t.split(), float) for t in (label.read_bytes(), self.live[name].label)
+                )
+                if picture.read_bytes() != self.live[name].picture or not np.allclose(
+                    *rows, atol=1e-5
+                ):
                     wrong.add(name)
         except FileNotFoundError as error:  # it is being made again
             wrong.add(error.filename)

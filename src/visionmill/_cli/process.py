@@ -18,11 +18,17 @@ from visionmill._runtime.errors import UsageError, VisionmillError, VisionmillWa
 INTERRUPTED = 130
 
 
+def start() -> None:
+    """Before the arguments are parsed, since that already imports much."""
+    # Large runs hold millions of small objects and no cycles; collecting often only costs time.
+    gc.set_threshold(2_000_000, 20, 100)
+    # Its search for plugins reads a file of every installed package, and some plugins report home.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+
+
 def prepare(plugins: Sequence[str] | None = None) -> None:
     # One picture per core is faster than all cores on one picture.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Large runs hold millions of small objects and no cycles; collecting often only costs time.
-    gc.set_threshold(2_000_000, 20, 100)
     keep_freed_memory()
     import cv2
 
