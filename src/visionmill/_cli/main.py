@@ -38,12 +38,12 @@ def _top(
     """`main` reads --debug itself, because it must also work when parsing fails."""
 
 
-for _command in COMMANDS:
-    app.command()(_command)
-
-
 def main() -> None:
+    process.start()
     arguments = sys.argv[1:]
+    # Typer builds the flags of every command that it knows, and a run needs those of one.
+    for command in [each for each in COMMANDS if [each.__name__] == arguments[:1]] or COMMANDS:
+        app.command()(command)
     try:
         status = app(arguments, prog_name="visionmill", standalone_mode=False)
     except (KeyboardInterrupt, typer.Abort):
