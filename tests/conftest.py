@@ -1,8 +1,10 @@
+import contextlib
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support import without_kernels
 
 # Peers must not call home.
 os.environ.update(
@@ -44,3 +46,9 @@ def shared():
 @pytest.fixture(scope="session")
 def coco128(shared):
     return shared / "detection" / "coco128"
+
+
+@pytest.fixture(params=["as installed", "without kernels"])
+def either_way(request):
+    with contextlib.nullcontext() if request.param == "as installed" else without_kernels():
+        yield

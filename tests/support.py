@@ -1,5 +1,6 @@
 """Small datasets, and ways to read results that owe nothing to the code under test."""
 
+import contextlib
 import hashlib
 import io
 import json
@@ -8,10 +9,19 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 COMMAND = [sys.executable, "-m", "visionmill"]
 ROW = "0 0.5 0.5 0.4 0.4\n"
+
+
+@contextlib.contextmanager
+def without_kernels():
+    """Within this process, as if visionmill had been installed with no compiler."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("visionmill._native.kernels._kernels", lambda: None)
+        yield
 
 
 def picture(size=(64, 48), seed=0, kind="JPEG", **options):

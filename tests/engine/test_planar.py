@@ -12,6 +12,8 @@ from visionmill import ops
 from visionmill._augment.planar import PlanarSource, planar_steps
 from visionmill._codecs import jpeg
 
+pytestmark = pytest.mark.usefixtures("either_way")
+
 
 def both_ways(recipe, sample, seed):
     plan = recipe.plan(sample, seed=seed)

@@ -11,6 +11,8 @@ from support import drawn, extent
 import visionmill as vm
 from visionmill import ops
 
+pytestmark = pytest.mark.usefixtures("either_way")
+
 FLIP = ops.HorizontalFlip(p=1)
 
 

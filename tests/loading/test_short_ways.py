@@ -4,6 +4,7 @@ import colorsys
 import itertools
 
 import numpy as np
+import pytest
 from feed_support import noise
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,6 +13,8 @@ import visionmill as vm
 from visionmill import ops
 from visionmill._augment import cpu, direct, hexcone
 from visionmill._augment.sources import Sources
+
+pytestmark = pytest.mark.usefixtures("either_way")
 
 
 @settings(max_examples=60)

@@ -63,6 +63,8 @@ class DoctorResult:
     problems: list[Problem]
     backend: str  # what `auto` stands for
     backend_reason: str
+    native: bool  # whether the C kernels are in use
+    native_reason: str | None  # why not
 
 
 def doctor() -> DoctorResult:
@@ -86,8 +88,12 @@ def doctor() -> DoctorResult:
                 f"{package} does not load ({error}); run `pip install --force-reinstall {package}`"
             )
             problems.append(Problem("broken-package", "error", "", message))
+    no_kernels: str | None = "a package that it needs is broken"
     if all(problem.severity != "error" for problem in problems):
+        from visionmill._native import kernels
+
         problems += _try_the_engine(keep)
+        no_kernels = kernels.why_missing()
     backend, reason = automatic()
     return DoctorResult(
         version=__version__,
@@ -99,6 +105,8 @@ def doctor() -> DoctorResult:
         problems=problems,
         backend=backend,
         backend_reason=reason,
+        native=no_kernels is None,
+        native_reason=no_kernels,
     )
 
 

@@ -1,0 +1,140 @@
+"""The C kernels against plain NumPy, on memory that ends where their arrays do."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from visionmill._geometry import rings
+from visionmill._native import kernels
+
+pytestmark = pytest.mark.skipif(bool(kernels.why_missing()), reason=str(kernels.why_missing()))
+
+SIDES = st.sampled_from([2, 3, 8, 9, 20, 21, 37, 257, 300])
+SLOPES, SHIFTS = st.floats(-2.5, 2.5), st.floats(-300, 300)
+MATRICES = st.tuples(SLOPES, SLOPES, SHIFTS, SLOPES, SLOPES, SHIFTS)
+WILD = st.tuples(*[st.floats() | st.floats(-1e5, 1e5)] * 6)
+
+
+def fenced(shape, at_end, seed=0):
+    """Random bytes beside a page that kills the process if it is touched."""
+    page, size = mmap.PAGESIZE, int(np.prod(shape))
+    room = -(-size // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for fence in (0, page + room):
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), page, 0)
+    start = page + (room - size) * at_end
+    pixels = memory[start : start + size].reshape(shape)
+    pixels[:] = np.random.default_rng(seed).integers(0, 256, shape)
+    return pixels
+
+
+def bilinear(source, matrix, size):
+    a, b, c, d, e, f = matrix
+    v, u = np.mgrid[: size[1], : size[0]] + 0.5
+    height, width = source.shape[:2]
+    x = (a * u + b * v + c - 0.5).clip(0, width - 1)
+    y = (d * u + e * v + f - 0.5).clip(0, height - 1)
+    left, top = np.minimum(x.astype(int), width - 2), np.minimum(y.astype(int), height - 2)
+    across, down = (x - left)[..., None], (y - top)[..., None]
+    upper, lower = (
+        source[row, left] * (1 - across) + source[row, left + 1] * across for row in (top, top + 1)
+    )
+    return upper * (1 - down) + lower * down
+
+
+def frame(width, height):
+    return rings.rectangle(0, 0, width, height)
+
+
+@settings(max_examples=80)
+@given(sides=st.tuples(SIDES, SIDES, SIDES, SIDES), matrix=MATRICES, at_end=st.booleans())
+@example(sides=(37, 21, 37, 21), matrix=(1, 0, 0, 0, 1, 0), at_end=True)
+def test_a_warp_is_bilinear_to_the_nearest_level(sides, matrix, at_end):
+    source, out = fenced((*sides[:2], 3), at_end), fenced((*sides[2:], 3), at_end)
+    size = out.shape[1::-1]
+    kernels.warp_rgb(source, matrix, frame(*size), out)
+    assert abs(out - bilinear(source, matrix, size)).max() < 0.54
+
+
+@settings(max_examples=80)
+@given(
+    sides=st.tuples(SIDES, SIDES),
+    matrix=WILD,
+    ring=st.lists(st.tuples(st.floats() | SHIFTS, st.floats() | SHIFTS), max_size=8),
+    at_end=st.booleans(),
+)
+def test_no_matrix_or_ring_takes_a_warp_outside_its_arrays(sides, matrix, ring, at_end):
+    source, out = fenced((*sides, 3), at_end), fenced((*sides, 3), at_end)
+    source[:] = 7
+    for each in (ring, frame(*sides[::-1])):
+        kernels.warp_rgb(source, matrix, each, out, fill=(7, 7, 7))
+        assert (out == 7).all()
+
+
+@settings(max_examples=80)
+@given(matrix=MATRICES.filter(lambda m: abs(m[0] * m[4] - m[1] * m[3]) > 0.01))
+@example(matrix=(1, 0, 10.5, 0, 1, 20.5))
+def test_the_padding_lies_where_masks_have_it(matrix):
+    ring = rings.transform(frame(150, 120), (*matrix, 0, 0, 1))
+    white, out = np.full((2, 2, 3), 255, np.uint8), np.full((200, 300, 3), 9, np.uint8)
+    inside = rings.rasterise([ring], (300, 200))[:, :, None] > 0
+    kernels.warp_rgb(white, (0,) * 6, ring, out)
+    assert (out == np.where(inside, 255, 9)).all()
+    kernels.warp_rgb(white, (0,) * 6, ring, out, fill=(1, 2, 3))
+    assert (out == np.where(inside, 255, (1, 2, 3))).all()
+
+
+@given(sides=st.tuples(SIDES, SIDES), axes=st.sampled_from([(1, 1), (1, 0), (0, 1)]))
+def test_halving_gives_rounded_means(sides, axes):
+    source, (x, y) = fenced((*sides, 3), at_end=True), axes
+    even = np.pad(source, [(0, y * (sides[0] % 2)), (0, x * (sides[1] % 2)), (0, 0)], "edge")
+    blocks = even.reshape(len(even) >> y, 1 + y, -1, 1 + x, 3)
+    assert (kernels.halve_rgb(source, x, y) == np.floor(blocks.mean((1, 3)) + 0.5)).all()
+
+
+@settings(max_examples=60)
+@given(sides=st.tuples(SIDES, SIDES), matrix=MATRICES, at_end=st.booleans())
+def test_planes_are_warped_coloured_and_given_noise(sides, matrix, at_end):
+    height, width = sides
+    luma, chroma = fenced((41, 50, 1), True, 1), fenced((21, 25, 2), True, 2)
+    paired = [
+        fenced((len(each) - 1, each.shape[1], 2 * each.shape[2]), at_end) for each in (luma, chroma)
+    ]
+    for pairs, each in zip(paired, (luma, chroma), strict=True):
+        pairs[:, :, ::2], pairs[:, :, 1::2] = each[:-1], each[1:]
+    small = (height + 1) // 2, (width + 1) // 2
+    planes = [fenced(shape, at_end) for shape in (sides, small, small)]
+    bank = fenced((height * width + kernels.SPARE_NOISE,), True, 3)
+    colour = 1.1, 0.2, -40, 0.9, 0.3, -20, -0.3, 0.9, 50
+    noise = kernels.Noise(bank, [0], height)
+    kernels.warp_planes(paired, matrix, frame(width, height), planes, colour, (0, 0, 0), noise)
+
+    grain = bank[: height * width].reshape(sides)
+    due = [1.1 * bilinear(luma, matrix, (width, height))[:, :, 0] + 0.2 * grain - 40]
+    halved = np.multiply(matrix, (1, 1, 0.5, 1, 1, 0.5))
+    blue, red = bilinear(chroma, halved, small[::-1]).transpose(2, 0, 1)
+    due += [0.9 * blue + 0.3 * red - 20, -0.3 * blue + 0.9 * red + 50]
+    for plane, levels in zip(planes, due, strict=True):
+        assert abs(plane - levels.clip(0, 255)).max() < 0.55
+
+
+@pytest.mark.parametrize(
+    "pixels",
+    [
+        np.zeros((4, 4, 3), np.uint16),
+        np.zeros((4, 4, 4), np.uint8)[:, :, :3],
+        np.zeros((4, 4, 3), np.uint8)[::-1],
+        np.zeros((4, 4, 3), np.uint8)[:, :, ::-1],
+        np.broadcast_to(np.zeros((1, 4, 3), np.uint8), (4, 4, 3)),
+        np.zeros((1, 4, 3), np.uint8),
+        np.zeros((2, kernels.LONGEST_SIDE + 1, 3), np.uint8),
+    ],
+)
+def test_pixels_in_other_layouts_are_refused(pixels):
+    assert not kernels.takes(pixels)
+    with pytest.raises(ValueError, match="cannot take"):
+        kernels.warp_rgb(pixels, (1, 0, 0, 0, 1, 0), frame(4, 4), np.zeros((4, 4, 3), np.uint8))

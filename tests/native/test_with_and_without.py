@@ -1,0 +1,67 @@
+"""An installation with the C library and one without give the same pictures."""
+
+import numpy as np
+import pytest
+from support import without_kernels
+
+import visionmill as vm
+from visionmill import ops
+from visionmill._augment import cpu
+from visionmill._augment.planar import PlanarSource, planar_steps
+from visionmill._augment.sources import Sources
+from visionmill._native import kernels
+
+pytestmark = pytest.mark.skipif(bool(kernels.why_missing()), reason=str(kernels.why_missing()))
+
+RECIPES = {
+    **{name: vm.Recipe.named(name) for name in ("detect", "yolo", "classify", "default")},
+    "small": vm.Recipe.named("detect", size=96),
+    "boxed": vm.Recipe.named("none", size=(333, 201)),
+    "turned": vm.Recipe([ops.RandomResizedCrop(size=(90, 150)), ops.D4(), ops.HSV()]),
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_real_photos_differ_by_rounding_alone(coco128, name):
+    data, recipe = vm.open(coco128), RECIPES[name]
+    for index in range(0, 128, 11):
+        native = recipe(data[index], seed=index, partners=data)
+        with without_kernels():
+            plain = recipe(data[index], seed=index, partners=data)
+        apart = native.image.astype(int) - plain.image
+        # HSV can make several levels of one.
+        assert abs(apart).max() <= (1 if name in ("classify", "boxed") else 6)
+        assert abs(apart).mean() < 0.35
+        assert (native.instances.boxes == plain.instances.boxes).all()
+
+
+@pytest.mark.parametrize("size", [(3, 3), (121, 91), (2100, 1600)])
+@pytest.mark.parametrize("fills", [(0, 0), ((200, 30, 90), 255)])
+def test_planes_differ_by_a_level_at_most(size, fills):
+    image = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
+    turns = [ops.Rotate(degrees=30, fill=fill) for fill in fills]
+    recipe = vm.Recipe([*turns, ops.ColorTwist(), ops.GaussianNoise(sigma=0.05)])
+    steps = planar_steps(recipe.plan(vm.Sample.from_arrays(image), seed=1)._track(None))
+    native = PlanarSource(image).render(steps)
+    with without_kernels():
+        plain = PlanarSource(image).render(steps)
+    for first, second in zip(native[:3], plain[:3], strict=True):
+        assert abs(first.astype(int) - second).max() <= 1
+
+
+@pytest.mark.parametrize("name", ["detect", "yolo", "classify"])
+def test_every_pixel_of_a_used_row_is_drawn_over(coco128, name):
+    data, recipe = vm.open(coco128), vm.Recipe.named(name, size=160)
+    for index in range(20):
+        track = recipe.plan(data[index], seed=index, partners=data)._track(None)
+        rows = [np.full((160, 160, 3), level, np.uint8) for level in (0, 255)]
+        for row in rows:
+            assert cpu.render(track, Sources(data[index], data), "image", into=row) is row
+        assert (rows[0] == rows[1]).all()
+
+
+def test_a_resized_crop_takes_no_colour_from_around_it():
+    image = np.full((60, 60, 3), 255, np.uint8)
+    image[20:40, 20:40] = 0
+    recipe = vm.Recipe([ops.CenterCrop(size=20), ops.Letterbox(size=(150, 100), fill=0)])
+    assert recipe(vm.Sample.from_arrays(image)).image.max() == 0
