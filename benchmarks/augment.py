@@ -64,7 +64,7 @@ def memory(bench: Bench, out: Path) -> str:
     few, many = bench.size((2, 4), (16, 96), (64, 640))
     sets = {n: inputs.mosaics(bench.coco128, bench.scratch / f"set{n}", n) for n in (few, many)}
     peaks = []
-    for runner, count in ((OURS, few), (OURS, many), (PEER, few)):
+    for runner, count in ((OURS, few), (OURS, many), (STRONGER_PEER, few)):
         peaks.append(seconds_and_megabytes(*commands(sets[count], out)[runner])[1])
         shutil.rmtree(out)
     return f"""Peak memory at 1080p, workers included, is {peaks[0]:.0f} MB for {few} sources and

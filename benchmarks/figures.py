@@ -15,6 +15,8 @@ from pathlib import Path
 import page
 from common import HERE, machine, parser
 
+from visionmill._native.library import why_missing
+
 ROOT = HERE.parent
 SOAK = "watch"
 
@@ -33,7 +35,8 @@ def run(name: str, data: Path, scale: str, kept: Path) -> bool:
     fresh, log = kept / f"{name}.part", kept / f"{name}.log"
     command = [sys.executable, HERE / f"{name}.py", "--data", data, "--save", fresh]
     command += [] if scale == "usual" else [f"--{scale}"]
-    origin = page.Origin(commit(), str(datetime.date.today()), machine(), scale)
+    kernel = f"; no row has the kernel, since {why_missing()}" if why_missing() else ""
+    origin = page.Origin(commit(), str(datetime.date.today()), machine() + kernel, scale)
     print(f"{name}: ", end="", flush=True)
     started = time.monotonic()
     with log.open("w") as text:
@@ -61,6 +64,8 @@ def main() -> None:
     kept = ROOT / ".figures" / ("quick" * is_quick)
     kept.mkdir(parents=True, exist_ok=True)
     (ROOT / ".figures/.gitignore").write_text("*\n")
+    if why_missing():
+        print(f"warning: the kernel is left out, since {why_missing()}", file=sys.stderr)
     names = given.only
     if names is None:
         names = [name for name in page.HEADINGS if name != SOAK or given.scale != "usual"]

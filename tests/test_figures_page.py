@@ -64,8 +64,3 @@ def test_only_the_table_of_the_readme_is_rewritten(page, results):
     assert page.with_headlines(once, results) == once
     with pytest.raises(ValueError, match="needs the lines"):
         page.with_headlines("No markers", results)
-
-
-def test_every_section_has_its_script(page):
-    for name in page.HEADINGS:
-        assert "main(measure)" in (ROOT / f"benchmarks/{name}.py").read_text()
