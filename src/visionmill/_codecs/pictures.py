@@ -12,7 +12,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from visionmill._codecs import jpeg, png, tiff
+from visionmill._codecs import jpeg, jpeg_native, png, tiff
 from visionmill._codecs.jpeg_header import read_header
 from visionmill._runtime.arrays import SIZE_LIMIT, Array, Size, to_8_bits, within_size_limit
 from visionmill._runtime.errors import InputError, RecipeError, VisionmillError
@@ -65,6 +65,16 @@ class EncodedPicture:
     def is_grey(self) -> bool:
         return self._colour in ("1", "L", "LA", "I", "I;16", "I;16B", "F")
 
+    @property
+    def is_plain_jpeg(self) -> bool:
+        """Whether `decode` gives just what the file stores, as 8-bit RGB."""
+        return (
+            self.file_type == "jpeg"
+            and self.orientation == 1
+            and not self.is_raw
+            and (self._colour == "RGB" or (self._colour == "L" and self._mode != "stored"))
+        )
+
     def check_ending(self) -> None:
         """Raise `InputError` if the file is cut off. One that ends as it should is not decoded."""
         if not self.content.endswith(_ENDINGS):
@@ -108,8 +118,10 @@ class EncodedPicture:
         if self.file_type == "tiff":
             return tiff.decode(self.content)
         if self.file_type == "jpeg":
+            pixels = jpeg_native.decode(self.content, self.stored_size)
+            if pixels is None:
+                pixels = jpeg.decode(self.content)
             # CMYK is only checked for damage here; Pillow knows how each writer stores its inks.
-            pixels = jpeg.decode(self.content)
             if pixels is not None and self._colour != "CMYK":
                 return pixels[:, :, 0] if self._mode == "stored" and self.is_grey else pixels
         if self.file_type == "png":

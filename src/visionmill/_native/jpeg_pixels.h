@@ -1,0 +1,187 @@
+/* From a JPEG's coefficients to rows of RGB, with the roundings of libjpeg's accurate methods. */
+
+typedef __m256i Vector;
+typedef struct {
+    Vector low, high;
+} Wide; /* 16 values of 32 bits */
+
+INLINE Vector load(const void *from) { return _mm256_loadu_si256(from); }
+INLINE void store(void *to, Vector values) { _mm256_storeu_si256(to, values); }
+INLINE Vector add(Vector a, Vector b) { return _mm256_add_epi16(a, b); }
+INLINE Vector all(int value) { return _mm256_set1_epi16((short)value); }
+INLINE Vector widened(const uint8_t *from) {
+    return _mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i *)from));
+}
+INLINE Wide paired(Vector a, Vector b) {
+    return (Wide){_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b)};
+}
+INLINE Wide weighed(Wide pairs, int first, int second) {
+    Vector weights = _mm256_set1_epi32((int)((unsigned)second << 16 | (uint16_t)first));
+    return (Wide){_mm256_madd_epi16(pairs.low, weights), _mm256_madd_epi16(pairs.high, weights)};
+}
+INLINE Wide plus(Wide a, Wide b) {
+    return (Wide){_mm256_add_epi32(a.low, b.low), _mm256_add_epi32(a.high, b.high)};
+}
+INLINE Wide minus(Wide a, Wide b) {
+    return (Wide){_mm256_sub_epi32(a.low, b.low), _mm256_sub_epi32(a.high, b.high)};
+}
+INLINE Wide half_of(int shift) {
+    return (Wide){_mm256_set1_epi32(1 << (shift - 1)), _mm256_set1_epi32(1 << (shift - 1))};
+}
+INLINE Vector narrowed(Wide a, int shift) {
+    return _mm256_packs_epi32(_mm256_srai_epi32(a.low, shift), _mm256_srai_epi32(a.high, shift));
+}
+
+/* The inverse DCT of Loeffler, Ligtenberg and Moschytz down each column, in 13-bit fixed point. */
+INLINE void inverse_dct(Vector row[8], int shift) {
+    Wide r04 = paired(row[0], row[4]), r26 = paired(row[2], row[6]);
+    Wide r13 = paired(row[1], row[3]), r57 = paired(row[5], row[7]);
+    Wide sum = plus(weighed(r04, 8192, 8192), half_of(shift));
+    Wide difference = plus(weighed(r04, 8192, -8192), half_of(shift));
+    Wide outer = weighed(r26, 10703, 4433), inner = weighed(r26, 4433, -10704);
+    Wide even[4] = {
+        plus(sum, outer), plus(difference, inner), minus(difference, inner), minus(sum, outer)};
+    Wide odd[4] = {
+        plus(weighed(r13, 11363, 9633), weighed(r57, 6437, 2260)),
+        plus(weighed(r13, 9633, -2259), weighed(r57, -11362, -6436)),
+        plus(weighed(r13, 6437, -11362), weighed(r57, 2261, 9633)),
+        plus(weighed(r13, 2260, -6436), weighed(r57, 9633, -11363)),
+    };
+    EACH(at, 4) {
+        row[at] = narrowed(plus(even[at], odd[at]), shift);
+        row[7 - at] = narrowed(minus(even[at], odd[at]), shift);
+    }
+}
+
+INLINE void transpose(Vector row[8]) {
+    EACH(round, 3) {
+        Wide mixed[4];
+        EACH(at, 4) mixed[at] = paired(row[at], row[at + 4]);
+        EACH(at, 4) row[2 * at] = mixed[at].low, row[2 * at + 1] = mixed[at].high;
+    }
+}
+
+INLINE void store_two_rows(uint8_t *to, size_t stride, __m128i rows) {
+    _mm_storel_epi64((__m128i *)to, rows);
+    _mm_storel_epi64((__m128i *)(to + stride), _mm_unpackhi_epi64(rows, rows));
+}
+
+/* Two blocks, which are left as zeros. False for values so large that only damage gives them:
+   libjpeg's result then depends on the processor. */
+INLINE bool draw_blocks(
+    int16_t *blocks, const int16_t *const quantisers[2], uint8_t *const to[2], size_t stride
+) {
+    Vector row[8], sizes = all(0);
+    EACH(at, 8) {
+        Vector steps = _mm256_blend_epi32(
+            load(quantisers[0] + 16 * at), load(quantisers[1] + 16 * at), 0xF0);
+        row[at] = _mm256_mullo_epi16(load(blocks + 16 * at), steps);
+        store(blocks + 16 * at, all(0));
+    }
+    inverse_dct(row, 11);
+    EACH(at, 8) sizes = _mm256_or_si256(sizes, _mm256_abs_epi16(row[at]));
+    transpose(row);
+    inverse_dct(row, 18);
+    Vector bytes[4];
+    EACH(at, 4) bytes[at] = _mm256_xor_si256(_mm256_packs_epi16(row[at], row[at + 4]), all(0x8080));
+    Vector a = _mm256_unpacklo_epi8(bytes[0], bytes[2]), b = _mm256_unpackhi_epi8(bytes[0], bytes[2]);
+    Vector c = _mm256_unpacklo_epi8(bytes[1], bytes[3]), d = _mm256_unpackhi_epi8(bytes[1], bytes[3]);
+    Vector left[2] = {_mm256_unpacklo_epi8(a, c), _mm256_unpackhi_epi8(a, c)};
+    Vector right[2] = {_mm256_unpacklo_epi8(b, d), _mm256_unpackhi_epi8(b, d)};
+    EACH(at, 4) {
+        Vector rows = at & 1 ? _mm256_unpackhi_epi32(left[at / 2], right[at / 2])
+                             : _mm256_unpacklo_epi32(left[at / 2], right[at / 2]);
+        store_two_rows(to[0] + 2 * at * stride, stride, _mm256_castsi256_si128(rows));
+        store_two_rows(to[1] + 2 * at * stride, stride, _mm256_extracti128_si256(rows, 1));
+    }
+    return _mm256_testz_si256(sizes, all(0xC000));
+}
+
+/* The functions on rows work in whole vectors, so each row has room to spare at both ends. */
+
+typedef struct {
+    Vector even, odd;
+} Columns; /* 32 values of 16 bits */
+
+INLINE Columns split(const uint8_t *from) {
+    return (Columns){_mm256_and_si256(load(from), all(255)), _mm256_srli_epi16(load(from), 8)};
+}
+
+/* Three parts of the nearer row of chroma and one of the farther, from a column before it on. */
+INLINE void blend_rows(int16_t *to, const uint8_t *near, const uint8_t *far, int count) {
+    for (int x = -1; x <= count; x += 16)
+        store(to + x, add(_mm256_mullo_epi16(widened(near + x), all(3)), widened(far + x)));
+}
+
+/* The same across. Ties go up and down by turns. */
+INLINE Columns upsampled(const int16_t *blended, int high) {
+    Vector near = _mm256_mullo_epi16(load(blended), all(3));
+    return (Columns){
+        _mm256_srli_epi16(add(add(near, load(blended - 1)), all(high == 2 ? 8 : 4)), 4),
+        _mm256_srli_epi16(add(add(near, load(blended + 1)), all(high == 2 ? 7 : 8)), 4),
+    };
+}
+
+INLINE void to_rgb(Vector rgb[3], Vector luma, Vector blue, Vector red) {
+    blue = add(blue, all(-128)), red = add(red, all(-128));
+    Vector green = narrowed(plus(weighed(paired(blue, red), -22554, 18734), half_of(16)), 16);
+    rgb[0] = add(add(luma, red), _mm256_mulhrs_epi16(red, all(13173)));
+    rgb[1] = add(_mm256_sub_epi16(luma, red), green);
+    rgb[2] = add(add(luma, add(blue, blue)), _mm256_mulhrs_epi16(blue, all(-7471)));
+}
+
+/* 32 pixels, into three rows that lie `stride` apart. */
+INLINE void store_colours(uint8_t *to, size_t stride, Columns luma, Columns blue, Columns red) {
+    Vector even[3], odd[3];
+    Vector by_turns = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15));
+    to_rgb(even, luma.even, blue.even, red.even);
+    to_rgb(odd, luma.odd, blue.odd, red.odd);
+    EACH(band, 3) {
+        Vector bytes = _mm256_packus_epi16(even[band], odd[band]);
+        store(to + band * stride, _mm256_shuffle_epi8(bytes, by_turns));
+    }
+}
+
+INLINE Vector means_of_four(const uint8_t *upper, const uint8_t *lower) {
+    Vector ones = all(0x0101);
+    Vector sums = add(_mm256_maddubs_epi16(load(upper), ones), _mm256_maddubs_epi16(load(lower), ones));
+    return _mm256_srli_epi16(add(sums, all(2)), 2);
+}
+
+/* As `halving.halve` does it: an odd last column counts twice. */
+INLINE void halve_rows(uint8_t *to, uint8_t *upper, uint8_t *lower, int count) {
+    upper[count] = upper[count - 1], lower[count] = lower[count - 1];
+    for (int x = 0; x < count; x += 64) {
+        Vector bytes = _mm256_packus_epi16(
+            means_of_four(upper + x, lower + x), means_of_four(upper + x + 32, lower + x + 32));
+        store(to + x / 2, _mm256_permute4x64_epi64(bytes, 0xD8));
+    }
+}
+
+#define PICK(byte, band) (char)((byte) % 3 == (band) ? (byte) / 3 : -1)
+#define PICK_4(at, band) PICK(at, band), PICK(at + 1, band), PICK(at + 2, band), PICK(at + 3, band)
+#define PICK_16(at, band) \
+    PICK_4(at, band), PICK_4(at + 4, band), PICK_4(at + 8, band), PICK_4(at + 12, band)
+
+INLINE void interleave_32(uint8_t *to, const uint8_t *rows, size_t stride) {
+    EACH(part, 3) {
+        Vector bytes = all(0);
+        EACH(band, 3) {
+            Vector picks = _mm256_setr_epi8(PICK_16(16 * part, band), PICK_16(16 * part, band));
+            bytes = _mm256_or_si256(bytes, _mm256_shuffle_epi8(load(rows + band * stride), picks));
+        }
+        _mm_storeu_si128((__m128i *)to + part, _mm256_castsi256_si128(bytes));
+        _mm_storeu_si128((__m128i *)to + part + 3, _mm256_extracti128_si256(bytes, 1));
+    }
+}
+
+/* This one writes no more than `count` pixels. */
+INLINE void interleave(uint8_t *to, const uint8_t *rows, size_t stride, int count) {
+    uint8_t last[96];
+    int x = 0;
+    for (; x + 32 <= count; x += 32) interleave_32(to + 3 * x, rows + x, stride);
+    if (x == count) return;
+    interleave_32(last, rows + x, stride);
+    memcpy(to + 3 * x, last, 3 * (size_t)(count - x));
+}
