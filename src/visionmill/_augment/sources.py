@@ -5,13 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from visionmill._augment.steps import Track
 from visionmill._augment.stopwatch import Stopwatch
+from visionmill._codecs import jpeg_native
+from visionmill._codecs.pictures import EncodedPicture
+from visionmill._geometry import matrices, rings
 from visionmill._geometry.chain import Chain
 from visionmill._geometry.halving import halvings
+from visionmill._geometry.rings import Window
 from visionmill._model.sample import Sample, View
-from visionmill._runtime.arrays import Array, Size
+from visionmill._runtime.arrays import Array, Size, read_only
 from visionmill._runtime.errors import RecipeError
+
+_LIKE_A_JPEG = read_only(np.zeros((2, 2, 3), np.uint8))
+_RIM = 3  # pixels around the support, after all halving, that cutting and sampling may read
 
 
 class Partners(Protocol):
@@ -31,16 +40,66 @@ class Halved(NamedTuple):
     decode: Callable[[], Array]
 
 
+class Deferred(NamedTuple):
+    """A plain JPEG, of which each chain has only the part decoded that it reads."""
+
+    picture: EncodedPicture
+    watch: Stopwatch
+
+    @property
+    def size(self) -> Size:
+        return self.picture.size
+
+    def decode(self) -> Array:
+        before = self.watch.switch("decode")
+        image = self.picture.decode()
+        self.watch.switch(before)
+        return image
+
+    def part_for(self, chain: Chain) -> tuple[Array, int] | None:
+        """As `pixels_for` gives it; None if it takes a whole decode."""
+        level, window = _part_read_by(chain)
+        before = self.watch.switch("decode")
+        pixels = jpeg_native.decode(self.picture.content, self.size, level, window)
+        self.watch.switch(before)
+        return None if pixels is None else (read_only(pixels), level)
+
+
+def _part_read_by(chain: Chain) -> tuple[int, Window | None]:
+    """How often the source may be halved, and the window of that which is read; None for all."""
+    if not chain.support:
+        return 0, (0, 0, 1, 1)  # damage is an error even in a picture that is not seen
+    x, y = halvings(chain)
+    level = min(x, y, jpeg_native.MOST_HALVINGS)
+    if chain.matrix is None or not matrices.is_affine(chain.matrix):
+        return level, None  # where the scale varies, no one rim is sure to do
+    (left, top, right, bottom), (width, height) = rings.bounds(chain.support), chain.source_size
+    return level, (
+        max(0, (int(left) >> x) - _RIM) << (x - level),
+        max(0, (int(top) >> y) - _RIM) << (y - level),
+        min(-(-width >> level), ((int(right) >> x) + 1 + _RIM) << (x - level)),
+        min(-(-height >> level), ((int(bottom) >> y) + 1 + _RIM) << (y - level)),
+    )
+
+
 def pixels_at_hand(view: View) -> Array:
     """Pixels that tell the view's type, bands and range, at the least cost."""
-    return view.pixels.held if isinstance(view.pixels, Halved) else view.image
+    pixels = view.pixels
+    if isinstance(pixels, Halved):
+        return pixels.held
+    return _LIKE_A_JPEG if isinstance(pixels, Deferred) else view.image
 
 
 def pixels_for(view: View, chain: Chain) -> tuple[Array, int]:
-    """The pixels that a chain resamples, and how often they have been halved already."""
+    """The pixels that a chain resamples, and how often they have been halved already.
+
+    Only those within `_RIM` of the chain's support are sure to be defined.
+    """
     pixels = view.pixels
     if isinstance(pixels, Halved) and (not chain.support or pixels.level <= min(halvings(chain))):
         return pixels.held, pixels.level
+    if isinstance(pixels, Deferred) and (part := pixels.part_for(chain)):
+        return part
     return view.image, 0
 
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from visionmill._augment.cpu import least_halvings
+from visionmill._augment.ops.mixing import MixingOp
 from visionmill._augment.recipe import Recipe
-from visionmill._augment.sources import Halved
+from visionmill._augment.sources import Deferred, Halved
+from visionmill._codecs import jpeg_native
+from visionmill._codecs.pictures import EncodedPicture
 from visionmill._devices.placing import Undecoded
 from visionmill._geometry.halving import halve
 from visionmill._loading.collection import Collection
@@ -49,6 +52,8 @@ class Fetcher:
         self._relabel = relabel
         self._recipe = recipe
         self._ends = {op.until_epoch for op in recipe._all_ops if op.until_epoch is not None}
+        # A broken partner gives way to another while the plan is drawn, so it must show by then.
+        self._defers = not any(isinstance(op, MixingOp) for op in recipe._all_ops)
         self._levels: dict[_Case, int] = {}
 
     def __call__(self, index: int, epoch: int, trace: Trace) -> Sample:
@@ -85,8 +90,17 @@ class Fetcher:
         elif cache and stamp is not None and UNSETTLED not in stamp:
             pixels = self._through_memory(cache, (index, stamp), sample, encoded, epoch, trace)
         else:
-            pixels = {name: trace.decode(each.decode) for name, each in encoded.items()}
+            pixels = {name: self._unkept(each, trace) for name, each in encoded.items()}
+            return _with_pixels(sample, pixels)
         return _for_one_use(_with_pixels(sample, pixels), trace)
+
+    def _unkept(self, pixels: Encoded, trace: Trace) -> Array | Encoded:
+        """Of a picture that no cache keeps, only what the plan shows need be decoded."""
+        is_plain = isinstance(pixels, EncodedPicture) and pixels.is_plain_jpeg
+        if not (is_plain and self._defers and jpeg_native.is_here()):
+            return trace.decode(pixels.decode)
+        trace.decoded += 1
+        return Deferred(cast(EncodedPicture, pixels), trace.watch)
 
     def _through_memory(
         self,
@@ -105,7 +119,14 @@ class Fetcher:
             digest = DiskCache.name_of(pixels) if len(sample.views) > 1 else None
             wanted = self._level(sample, name, epoch)
             found = cache.shared(digest, wanted) if digest else None
-            if found is None:
+            width, height = pixels.size
+            if (
+                found is None
+                and cache.is_full
+                and not cache.has_room(3 * width * height >> 2 * wanted)
+            ):
+                now[name] = self._unkept(pixels, trace)
+            elif found is None:
                 image = now[name] = trace.decode(pixels.decode)
                 trace.watch.switch("decode")
                 found = _held_in(cache, digest, image, wanted)
@@ -138,11 +159,12 @@ class Fetcher:
             case = self._case(sample, epoch)
             whole = functools.partial(self._in_more_detail, pixels, case, level)
             return Halved(held, level, pixels.size, whole) if level else held
+        if not digest or cache.is_full:
+            return self._unkept(pixels, trace)
         image = trace.decode(pixels.decode)
-        if digest:
-            trace.watch.switch("decode")
-            level = wanted if _halves_exactly(image) else 0
-            cache.put(digest, level, _halved(image, level))
+        trace.watch.switch("decode")
+        level = wanted if _halves_exactly(image) else 0
+        cache.put(digest, level, _halved(image, level))
         return image
 
     def _in_more_detail(self, pixels: Encoded, case: _Case, level: int) -> Array:
