@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from visionmill._loading import forms
-from visionmill._loading.batch import Batch, Links, on_host, sheet_of
+from visionmill._loading.batch import Batch, Links
+from visionmill._loading.sheets import on_host, sheet_of, tile_of
 from visionmill._model.link_drawing import draw_link
 from visionmill._model.links import Link
 from visionmill._runtime.arrays import Array
@@ -64,7 +65,7 @@ class SeveralViews(Batch):
         return arrays | {"views": views}
 
     def _tiles(self, at: int, longest_side: int) -> list[Array]:
-        tiles = [view._tile(at, longest_side) for view in self.views.values()]
+        tiles = [tile_of(view, at, longest_side) for view in self.views.values()]
         for name, links in self.links.items():
             width, height = self.views[links.source].sizes[at]
             values, is_flow = on_host(links.values[at]), links.baselines is None
