@@ -81,7 +81,7 @@ class Dataset:
 
 
 def open(
-    source: str | os.PathLike[str],
+    src: str | os.PathLike[str],
     split: str | None = None,
     *,
     format: str | None = None,
@@ -115,16 +115,16 @@ def open(
         pixels, label_frame, task, format, images, voc_origin,
         raw=raw, bayer=bayer, black_level=black_level, white_level=white_level,
     )  # fmt: skip
-    try:
-        reader = open_reader(source, options, takes_pairs=True)
-    except windows.HoldsWindows:
-        from visionmill._formats.windows.dataset import WindowsDataset
-
-        return WindowsDataset(open_source(os.fspath(source), options).storage, split)
-    except window_arrays.HoldsArrays:
+    found = open_source(os.fspath(src), options)
+    if window_arrays.is_window_arrays(found):
         from visionmill._formats.window_arrays.dataset import ArraysDataset
 
-        return ArraysDataset(open_source(os.fspath(source), options), split)
+        return ArraysDataset(found, split)
+    if windows.is_windows(found):
+        from visionmill._formats.windows.dataset import WindowsDataset
+
+        return WindowsDataset(found.storage, split)
+    reader = reader_of(found)
     if reader.format == "pack":
         from visionmill._formats.pack.dataset import PackDataset
 
@@ -148,7 +148,7 @@ def no_such_split(split: str, present: set[str], reader: Reader) -> UsageError:
 def open_reader(
     source: str | os.PathLike[str], options: ReadOptions, *, takes_pairs: bool = False
 ) -> Reader:
-    reader = _reader_of(open_source(os.fspath(source), options))
+    reader = reader_of(open_source(os.fspath(source), options))
     if holds_pairs(reader) and not takes_pairs:
         cause = (
             f"it holds flow or stereo pairs ({reader.format}), and this command takes single "
@@ -162,7 +162,7 @@ def holds_pairs(reader: Reader) -> bool:
     return getattr(reader, "holds_pairs", False)
 
 
-def _reader_of(found: Source) -> Reader:
+def reader_of(found: Source) -> Reader:
     options = found.options
     window_arrays.refuse_window_arrays(found)
     if options.format is None and pack.is_pack(found):
