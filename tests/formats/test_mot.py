@@ -75,3 +75,9 @@ def test_each_variant_is_a_sequence(tmp_path):
 
 def test_an_empty_file_is_not_taken_for_background_in_silence(tmp_path):
     assert kinds(vm.open(sequence(tmp_path, ""))) == ["missing-label"]
+
+
+def test_quoted_settings_are_read_as_windows_reads_them(tmp_path):
+    info = '[Sequence]\nimWidth="64"\nimHeight="48"\n'
+    data = vm.open(write(tmp_path, {"gt/gt.txt": ROWS, "seqinfo.ini": info}))
+    assert data[0].size == (64, 48)

@@ -13,7 +13,7 @@ from clip_support import SHORT, assert_true_to_pixels, frame, mot_rows, numbers_
 from support import contents, encoded, identities, kinds, write
 
 import visionmill as vm
-from visionmill._formats.windows.writing import write_split
+from visionmill._formats.windows.splitting import write_split
 from visionmill._runtime.storage import LocalStorage
 
 sys.path += [str(Path(__file__).parents[1] / name) for name in ("store", "learn")]

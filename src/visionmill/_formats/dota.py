@@ -8,7 +8,7 @@ from visionmill._codecs.tables import Row, word_rows
 from visionmill._codecs.text import decode_text
 from visionmill._formats.annotation import Annotation, Note, Shape, broken, number
 from visionmill._formats.base import Entry, Format
-from visionmill._formats.common.carried import amount
+from visionmill._formats.common.attributes import amount
 from visionmill._formats.common.word_labels import (
     GAP,
     VALUE,
@@ -18,7 +18,6 @@ from visionmill._formats.common.word_labels import (
     is_number,
     is_title,
 )
-from visionmill._formats.source import Source
 from visionmill._formats.writing import Output, rounded, rows_of
 from visionmill._formats.writing.fitting import Holds
 from visionmill._runtime.errors import excerpt
@@ -34,15 +33,12 @@ _SURE = re.compile(rb"(?m)^(?:imagesource|gsd):|^[ \t]*+(?:%b[ \t]++){8}%b" % (V
 
 class DotaReader(WordReader):
     format = "dota"
+    own_folder = re.compile("(?i)labeltxt")
+    sure_sign = _SURE
     signature = re.compile(
         rb'(?mi)^(?:imagesource|gsd) *:|^[ \t"]*+(?:%b%b){8}(?:%b|\d++%b[012][ \t"]*$)'
         % (VALUE, GAP, _WORD, GAP)
     )
-
-    @classmethod
-    def find(cls, source: Source) -> list[str]:
-        found = source.sniff(cls.signature, "txt")
-        return [key for key in found if "labeltxt" in key.lower() or _SURE.search(source.head(key))]
 
     def _decode(self, content: bytes, file: str) -> Annotation:
         annotation = Annotation()

@@ -10,7 +10,8 @@ from visionmill._codecs.tables import Row, word_rows
 from visionmill._codecs.text import decode_text
 from visionmill._formats.annotation import Annotation, Note, Shape, broken, number, whole
 from visionmill._formats.base import Entry, Format
-from visionmill._formats.common.carried import Carried, amount
+from visionmill._formats.common.attributes import amount
+from visionmill._formats.common.carried import Carried
 from visionmill._formats.common.word_labels import (
     GAP,
     VALUE,
@@ -46,16 +47,13 @@ _SURE = re.compile(
 
 class KittiReader(WordReader):
     format = "kitti"
+    own_folder = re.compile("label_2/")
+    sure_sign = _SURE
     # A whole number for `occluded` tells a numbered class from a YOLO polygon of seven points.
     signature = re.compile(
         rb'(?m)^[ \t"]*+(?:(?!%b[\s,;"])[^\s:,;"]++(?: [^\s:,;"]++){0,5}|\d++(?= \S++ -?\d ))%b'
         % (VALUE, _VALUES)
     )
-
-    @classmethod
-    def find(cls, source: Source) -> list[str]:
-        found = source.sniff(cls.signature, "txt")
-        return [key for key in found if "label_2/" in key or _SURE.search(source.head(key))]
 
     def __init__(self, source: Source) -> None:
         self._lists: dict[str, tuple[str, ...]] = {}
@@ -71,7 +69,7 @@ class KittiReader(WordReader):
     def _read_list(self, source: Source, key: str) -> None:
         name = key.rpartition("/")[2][:-4].lower()
         self._lists[key] = _LISTS[name]
-        for stem in decode_text(source.read(key), source.storage.address(key)).split():
+        for stem in source.text(key).split():
             self._listed_in.setdefault(stem, set()).add(name)
 
     def _layout(self) -> Mapping[str, object]:

@@ -16,7 +16,9 @@ from visionmill._formats.annotation import (
     stated_size,
 )
 from visionmill._formats.base import Entry, Format
-from visionmill._formats.common.drawn import as_keypoints, painted, typed
+from visionmill._formats.common.attributes import typed
+from visionmill._formats.common.drawn import as_keypoints
+from visionmill._formats.common.mask_pictures import painted
 from visionmill._formats.reading.census import Census
 from visionmill._formats.reading.per_picture import PerPictureReader
 from visionmill._formats.source import Source

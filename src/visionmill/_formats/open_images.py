@@ -165,7 +165,7 @@ def _class_names(source: Source) -> dict[str, str]:
     names: dict[str, str] = {}
     for key in source.named(r".*class[-_]descriptions.*|classes\.csv", "csv"):
         file = source.storage.address(key)
-        text = decode_text(source.read(key), file)
+        text = source.text(key)
         start = find_start(text, lambda cells: len(cells) == 2 or None)
         for _, cells in table_rows(text, start[1] if start else ",", 1, file):
             if len(cells) > 1 and cells[1] and plain_name(cells[0]) != "labelname":

@@ -8,24 +8,16 @@ from collections.abc import Callable
 from visionmill._formats.annotation import Annotation
 from visionmill._formats.base import TRAIN, Catalogue, Entry, Format
 from visionmill._formats.reading.annotated import AnnotationReader
+from visionmill._formats.reading.labels_outside import labels_outside
 from visionmill._formats.reading.picture_index import ASIDE
 from visionmill._formats.source import Source
 from visionmill._formats.splits import is_layout_folder, is_split_folder, split_of_folder
 from visionmill._formats.writing import Output, Writer
 from visionmill._formats.writing.fitting import Holds
 from visionmill._runtime.errors import Problem, warning
-from visionmill._runtime.storage import open_storage
 
 _MAY_BE_LABELS = ("txt", "xml", "json", "csv", "tsv", "yaml", "yml", "names")
 _SURELY_NOT = re.compile(r"(?i)(.*/)?(readme|licen[cs]e|notes?|requirements|credits)[^/]*")
-_BESIDE = {
-    "images": ("labels", "annotations", "Annotations", "labelTxt"),
-    "jpegimages": ("Annotations", "labels"),
-    "image_2": ("label_2", "flow_occ", "disp_occ_0"),
-    **dict.fromkeys(("image_0", "colored_0"), ("flow_occ", "disp_occ")),
-    **dict.fromkeys(("clean", "final"), ("flow",)),
-    "img1": ("gt",),
-}
 
 
 def shows_no_labels(source: Source) -> bool:
@@ -33,15 +25,7 @@ def shows_no_labels(source: Source) -> bool:
     files = source.label_files(*_MAY_BE_LABELS)
     if source.file or not source.has_pictures or not all(map(_SURELY_NOT.fullmatch, files)):
         return False
-    return labels_beside(source) is None
-
-
-def labels_beside(source: Source) -> str | None:
-    """The folder of labels, if the user pointed at `images` and not at the folder above it."""
-    parts = source.storage.location().replace("\\", "/").split("/")
-    at = len(parts) - 1 - is_split_folder(parts[-1])
-    beside = ("/".join([*parts[:at], name]) for name in _BESIDE.get(parts[at].lower(), ()))
-    return next((place for place in beside if open_storage(place).kind() == "folder"), None)
+    return labels_outside(source.storage) is None
 
 
 def mask_folders(source: Source) -> set[str]:

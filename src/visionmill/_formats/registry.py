@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from importlib import import_module
 
-from visionmill._codecs.documents import decode_json, decode_xml
 from visionmill._formats.base import Format, Reader
-from visionmill._formats.pairs.layouts import LAYOUTS, refuse_unread_pairs, sight_pairs
-from visionmill._formats.plain_pictures import labels_beside
+from visionmill._formats.pairs.layouts import LAYOUTS, Sighting, refuse_unread_pairs, sight_pairs
+from visionmill._formats.reading.refusals import refuse_unknown, refuse_unread_labels
 from visionmill._formats.source import Source
 from visionmill._formats.writing import Target, Writer
-from visionmill._runtime.errors import InputError, UsageError, suggest, warning
+from visionmill._runtime.errors import UsageError, suggest, warning
 
 # Name: its module, and the extensions without which it is not even imported; none for any.
 _FORMATS: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -36,8 +35,6 @@ _FORMATS: dict[str, tuple[str, tuple[str, ...]]] = {
 }
 _FALLBACKS = ("coco-results", "folders", "pictures")
 _OWN_FOLDERS = {"SegmentationClass": "voc", "labelTxt": "dota", "label_2": "kitti"}
-_UNREAD_LABELS = ("jsonl", "ndjson", "odgt", "mat", "xlsx")
-_ARCHIVES = ("zip", "tar", "gz", "tgz", "7z", "rar")
 _OTHER_NAMES = {
     "pascal-voc": "voc",
     "darknet": "yolo",
@@ -94,70 +91,43 @@ def _evidence(name: str, source: Source) -> list[str]:
 def _detect(source: Source) -> str:
     if source.file and source.file.lower().endswith((".yaml", ".yml")):
         return "yolo"
+    pairs = sight_pairs(source)
+    if name := _by_labels(source, pairs) or _without_labels(source, pairs):
+        return name
+    refuse_unknown(source)
+    return "yolo"  # its reader knows best what to say of labels that fit no picture
+
+
+def _by_labels(source: Source, pairs: Sighting | None) -> str | None:
     candidates = (name for name in _FORMATS if name not in _FALLBACKS)
     found = {name: files[0] for name in candidates if (files := _evidence(name, source))}
-    if (pairs := sight_pairs(source)) and pairs.has_truth:
+    if pairs and pairs.has_truth:
         found[pairs.layout] = pairs.file
+    if len(found) < 2:
+        return next(iter(found), None)
     listed = ", ".join(f"{name} ('{file}')" for name, file in found.items())
-    if (
-        len(found) > 1
-        and "tfrecord" in found
-        and not (source.has_pictures or source.options.images)
-    ):
+    if "tfrecord" in found and not (source.has_pictures or source.options.images):
         cause = f"it holds {listed}; the records are read, as only they can hold pictures"
         source.problems.append(warning("second-format", source.storage.address(), cause))
         return "tfrecord"
-    if len(found) > 1:
-        cause = f"it holds labels in several formats: {listed}; choose one with --format"
-        raise UsageError(cause, file=source.storage.address(), kind="ambiguous-format")
-    if found:
-        return next(iter(found))
-    if not (source.file or source.options.still_arriving) and (name := _by_folder_names(source)):
-        return name
-    if pairs:
-        return pairs.layout
-    if not (source.file or source.options.still_arriving):
-        refuse_unread_pairs(source)
-    for name in _FALLBACKS:
-        if not source.options.still_arriving and _evidence(name, source):
-            if name == "pictures":
-                _raise_if_labelled_otherwise(source)
+    cause = f"it holds labels in several formats: {listed}; choose one with --format"
+    raise UsageError(cause, file=source.storage.address(), kind="ambiguous-format")
+
+
+def _without_labels(source: Source, pairs: Sighting | None) -> str | None:
+    if source.options.still_arriving:  # its labels may yet come
+        return pairs.layout if pairs else None
+    if not source.file:
+        if name := _by_folder_names(source) or (pairs.layout if pairs else None):
             return name
-    if source.file or not source.label_files("txt"):
-        _raise_if_malformed(source)
-    if source.file:
-        cause = "this is in no format that is read; give the dataset's folder, or name its --format"
-        raise InputError(cause, file=source.storage.address(source.file), kind="unknown-format")
-    if not source.label_files("txt") and (labels := labels_beside(source)):
-        above = labels.rpartition("/")[0]
-        cause = f"the labels are in '{labels}'; give the folder that holds both, '{above}'"
-        raise InputError(cause, file=source.storage.address(), kind="no-labels")
-    if not (source.has_pictures or source.options.still_arriving):
-        _raise_if_packed(source)
-    return "yolo"  # its reader knows best what to say of labels that fit no picture
+        refuse_unread_pairs(source)
+    name = next((name for name in _FALLBACKS if _evidence(name, source)), None)
+    if name == "pictures":
+        refuse_unread_labels(source)
+    return name
 
 
 def _by_folder_names(source: Source) -> str | None:
     """Masks alone, and label files that are all empty, show nothing by their content."""
     names = (folder.rpartition("/")[2] for folder, files in source.tree.items() if files)
     return next(filter(None, map(_OWN_FOLDERS.get, names)), None)
-
-
-def _raise_if_labelled_otherwise(source: Source) -> None:
-    for key in source.label_files(*_UNREAD_LABELS)[:1]:
-        cause = "this may hold labels, in no format that is read; if not, use --format pictures"
-        raise InputError(cause, file=source.storage.address(key), kind="unknown-format")
-
-
-def _raise_if_packed(source: Source) -> None:
-    for key in () if source.label_files("txt") else source.label_files(*_ARCHIVES)[:1]:
-        advice = f"give '{key}' as the source" if key.lower().endswith("zip") else f"unpack '{key}'"
-        cause = f"there are no pictures or labels here, but an archive; {advice}"
-        raise InputError(cause, file=source.storage.address(), kind="no-pictures")
-
-
-def _raise_if_malformed(source: Source) -> None:
-    """A file may be in no format only because it is empty, cut off or commented."""
-    for extension, decode in (("json", decode_json), ("xml", decode_xml)):
-        for key in () if source.options.still_arriving else source.label_files(extension)[:1]:
-            decode(source.read(key), source.storage.address(key))

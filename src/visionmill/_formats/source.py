@@ -40,6 +40,7 @@ class Source:
         self.storage, self.file, self.options = storage, file, options
         self.problems: list[Problem] = []
         self._heads: dict[str, bytes] = {}
+        self._manifests: dict[str, bytes] = {}
 
     @lazy
     def tree(self) -> Tree:
@@ -116,6 +117,18 @@ class Source:
 
     def read(self, key: str, limit: int = MAX_LABEL_BYTES) -> bytes:
         return read_whole(self.storage, key, limit)
+
+    def text(self, key: str, limit: int = MAX_LABEL_BYTES) -> str:
+        from visionmill._codecs.text import decode_text  # YAML's import would slow opening a pack
+
+        return decode_text(self.read(key, limit), self.storage.address(key))
+
+    def has_manifest(self, name: str, format: str) -> bool:
+        """Whether it is the folder of such a manifest, or that file. Nothing is listed."""
+        if name not in self._manifests:
+            is_there = self.file in (None, name) and self.storage.stamp(name) is not None
+            self._manifests[name] = self.storage.read(name, 0, 100) if is_there else b""
+        return f'"{format}"'.encode() in self._manifests[name]
 
     def pictures_elsewhere(self) -> Storage | None:
         """The folder that the user named; else, if none are here, one that lies close by."""

@@ -5,22 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import shapely
 
 from visionmill._runtime.arrays import Array
-from visionmill._runtime.errors import InputError, Problem, UsageError, excerpt, suggest, warning
+from visionmill._runtime.errors import InputError, Problem, warning
 from visionmill._scenes.features import read_features
 from visionmill._scenes.files import File, Path
 from visionmill._scenes.projection import crs_name, parse_crs, reproject, transformed
+from visionmill._scenes.properties import class_names, score_of
 from visionmill._scenes.scene import Scene
 
 VECTOR_EXTENSIONS = ("geojson", "gpkg", "shp", "json")
 PIXEL, SCENE = "pixel", "scene"  # for `crs`: the file's own pixels; the scene's map coordinates
-UNNAMED_CLASS = "object"
-_USUAL_PROPERTIES = ("class_name", "class_id")
 
 
 @dataclass(frozen=True)
@@ -165,10 +163,10 @@ def read_vectors(
         raise InputError(cause, file=file.address, kind="no-crs")
     _check_coordinates(shapes, numbers, crs, file.address)
     properties = {at + 1: features.properties[at] if classed else {} for at in rows}
-    names = _names(properties, class_property, file.address, problems)
+    names = class_names(properties, class_property, file.address, problems)
     scores = np.full(len(rows), math.nan)
     if scored:
-        scores[:] = [_score(own, at, file.address) for at, own in properties.items()]
+        scores[:] = [score_of(own, at, file.address) for at, own in properties.items()]
     shapes, of = _points_apart(shapely.force_2d(shapes))
     return Vectors(
         file.address, crs, shapes, [names[at] for at in of], scores[of], numbers[of], problems
@@ -199,46 +197,3 @@ def _check_coordinates(shapes: Array, numbers: Array, crs: str, file: str) -> No
             "--labels-crs pixel"
         )
         raise InputError(cause, file=file, kind="no-crs")
-
-
-def _names(
-    properties: dict[int, dict[str, Any]], asked: str | None, file: str, problems: list[Problem]
-) -> list[str]:
-    present = {name for own in properties.values() for name, v in own.items() if _is_given(v)}
-    if asked and properties and asked not in present:
-        cause = f"no feature has a property '{asked}'; {suggest(asked, present)}"
-        raise UsageError(cause, file=file, kind="no-class")
-    chosen = asked or next((name for name in _USUAL_PROPERTIES if name in present), None)
-    if chosen is None:
-        if others := sorted(present - {"score"}):
-            cause = (
-                f"it has no class_name or class_id, so all are of class '{UNNAMED_CLASS}'; "
-                f"--class-property takes one of: {', '.join(others[:12])}"
-            )
-            problems.append(warning("no-class", file, cause))
-        return [UNNAMED_CLASS] * len(properties)
-    names = []
-    for number, own in properties.items():
-        value = own.get(chosen)
-        if not _is_given(value) or isinstance(value, (list, dict)):
-            cause = f"feature {number} has no class: its '{chosen}' is {excerpt(value)}"
-            raise InputError(cause, file=file, kind="no-class")
-        is_whole = isinstance(value, float) and value.is_integer()
-        names.append(str(int(value) if is_whole else value).strip())  # type: ignore[arg-type]
-    return names
-
-
-def _is_given(value: Any) -> bool:
-    return value is not None and value == value and bool(str(value).strip())
-
-
-def _score(properties: dict[str, Any], number: int, file: str) -> float:
-    value = properties.get("score")
-    try:
-        score = float(value) if _is_given(value) else math.nan  # type: ignore[arg-type]
-        if math.isinf(score):
-            raise ValueError
-        return score
-    except (TypeError, ValueError, OverflowError):
-        cause = f"feature {number} has a score that is no number: {excerpt(value)}"
-        raise InputError(cause, file=file, kind="broken-label") from None

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from visionmill._codecs.pictures import file_type_of_name
-from visionmill._codecs.text import MAX_YAML_BYTES, decode_text
+from visionmill._codecs.sequence_info import SEQUENCE_INFO, decode_sequence_info
+from visionmill._codecs.text import MAX_YAML_BYTES
 from visionmill._formats.annotation import stated_size
 from visionmill._formats.base import ReadOptions
 from visionmill._formats.source import Source, open_source
@@ -20,7 +21,6 @@ from visionmill._video.decoding import VIDEO_TYPES
 
 _DIGITS = re.compile(r"([0-9]+)")
 _LARGEST_NUMBER = 1 << 62
-_SETTING = re.compile(r"(?m)^[ \t]*+(\w++)[ \t]*+[=:](.*)$")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def open_clips(address: str, options: ReadOptions) -> Source:
     source = open_source(address, options)
     if source.file is None and re.search(r"[/\\]img1$", source.storage.location()):
         above = source.storage.parent()
-        if above and any(map(above.stamp, ("seqinfo.ini", "gt/gt.txt", "det/det.txt"))):
+        if above and any(map(above.stamp, (SEQUENCE_INFO, "gt/gt.txt", "det/det.txt"))):
             return Source(above, None, options)
     return source
 
@@ -132,11 +132,9 @@ def _series(keys: list[str]) -> tuple[dict[tuple[str, str], list[tuple[int, str]
 
 
 def _sequence_info(source: Source, folder: str) -> dict[str, str]:
-    if "seqinfo.ini" not in source.tree.get(folder, ()):
+    if SEQUENCE_INFO not in source.tree.get(folder, ()):
         return {}
-    key = posixpath.join(folder, "seqinfo.ini")
-    text = decode_text(source.read(key, MAX_YAML_BYTES), source.storage.address(key))
-    return {name.lower(): value.strip().strip("\"'") for name, value in _SETTING.findall(text)}
+    return decode_sequence_info(source.text(posixpath.join(folder, SEQUENCE_INFO), MAX_YAML_BYTES))
 
 
 def _rate(info: dict[str, str]) -> float | None:

@@ -19,7 +19,8 @@ from visionmill._formats.annotation import (
     whole,
 )
 from visionmill._formats.box_csv.columns import ATTRIBUTE, CORNERS, Layout, layout_of
-from visionmill._formats.common.carried import Carried, amount
+from visionmill._formats.common.attributes import amount
+from visionmill._formats.common.carried import Carried
 from visionmill._formats.reading.census import Census, listed_classes
 from visionmill._formats.reading.collected import CollectedReader
 from visionmill._formats.source import Source

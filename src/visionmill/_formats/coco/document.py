@@ -130,6 +130,11 @@ def plain_id(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def id_of_stem(stem: str) -> int | str:
+    """For a picture that has no id."""
+    return int(stem) if stem.isascii() and stem.isdigit() and len(stem) < 19 else stem
+
+
 def _decoded(items: Raw, kind: Any) -> list[Any]:
     found: list[Any] | None = msgspec.json.decode(items, type=list[kind] | None)
     return found or []

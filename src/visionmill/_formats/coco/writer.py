@@ -11,8 +11,17 @@ import numpy as np
 
 from visionmill._codecs.documents import encode_json
 from visionmill._formats.base import Entry
+from visionmill._formats.coco.document import id_of_stem
 from visionmill._formats.coco.rle import encode_runs
-from visionmill._formats.writing import CollectingWriter, Output, Parts, Row, rounded, rows_of
+from visionmill._formats.writing import (
+    CollectingWriter,
+    Output,
+    Parts,
+    Row,
+    rounded,
+    rows_of,
+    usual_point_names,
+)
 from visionmill._formats.writing.fitting import Holds
 from visionmill._model.instances import Instances
 from visionmill._runtime.lazy import lazy
@@ -100,10 +109,7 @@ class CocoWriter(CollectingWriter):
         usual: dict[str, Any] = {"supercategory": ""}
         is_unnamed = "keypoints" in catalogue.kinds and not any("keypoints" in d for d in details)
         if catalogue.keypoint_shape and is_unnamed:
-            names = [f"point_{at}" for at in range(catalogue.keypoint_shape[0])]
-            for left, right in catalogue.keypoint_pairs or ():  # so that they are found again
-                names[left], names[right] = f"left_{left}", f"right_{left}"
-            usual |= {"keypoints": names, "skeleton": []}
+            usual |= {"keypoints": usual_point_names(catalogue), "skeleton": []}
         classes = zip(self.class_ids, catalogue.names, details, strict=True)
         return [{"id": id, "name": name, **usual, **more} for id, name, more in classes]
 
@@ -139,8 +145,7 @@ class ResultsWriter(CocoWriter):
         return False
 
     def encode(self, output: Output) -> tuple[bytes, ...]:
-        stem = output.picture_name.rpartition(".")[0]
-        by_name = int(stem) if stem.isascii() and stem.isdigit() and len(stem) < 19 else stem
+        by_name = id_of_stem(output.picture_name.rpartition(".")[0])
         start = {"image_id": output.labelled.attributes.get("id", by_name)}
         records = [
             start | {"score": 1.0} | each for each in self._records(output.labelled.instances)

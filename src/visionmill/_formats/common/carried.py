@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,13 +22,3 @@ class Carried(Catalogue):
         """Empty in a conversion."""
         catalogue = target.catalogue
         return catalogue if target.as_it_came and isinstance(catalogue, cls) else cls()
-
-
-def amount(value: Any, default: float = 0) -> float:
-    """An attribute as a number; other formats have 1, 1.0, True, "1" and "true" for one flag."""
-    if isinstance(value, str) and value.strip().lower() in ("true", "yes"):
-        return 1
-    try:
-        return found if math.isfinite(found := float(value)) else default
-    except (TypeError, ValueError, OverflowError):
-        return default

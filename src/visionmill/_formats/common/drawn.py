@@ -1,18 +1,13 @@
-"""Shapes as drawing tools give and take them: ellipses, groups, lines and pictures of masks."""
+"""Shapes as drawing tools give and take them: ellipses, lines and groups."""
 
 from __future__ import annotations
 
-import io
 import itertools
 import math
-import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from visionmill._codecs.pictures import EncodedPicture
 from visionmill._formats.annotation import Box, Shape, Stencil, broken, turned_corners
 from visionmill._formats.writing import Row
 from visionmill._geometry.rings import rasterise
@@ -149,36 +144,3 @@ class Groups:
                 return next(self._fresh)
             self._taken.add((row.class_index, group))
         return group
-
-
-def patch_of(mask: Mask) -> tuple[Array, int, int]:
-    """The pixels within a mask's box, and that box's left and top."""
-    left, top, right, bottom = mask.box.astype(int).tolist()
-    return mask._patch((left, top, right, bottom)), left, top
-
-
-def painted(content: bytes, file: str) -> Array:
-    """True where a picture of one mask is opaque, or else not black."""
-    pixels = EncodedPicture(content, file, "stored").decode()
-    has_alpha = pixels.shape[2] in (2, 4)
-    if has_alpha and pixels[:, :, -1].min() < 128:
-        return pixels[:, :, -1] >= 128
-    return np.asarray(pixels[:, :, : -1 if has_alpha else None].any(axis=2))
-
-
-def encode_png(pixels: Array, palette: bytes | None = None) -> bytes:
-    picture, file = Image.fromarray(np.ascontiguousarray(pixels, np.uint8)), io.BytesIO()
-    if palette:
-        picture.putpalette(palette)
-    picture.save(file, "PNG")
-    return file.getvalue()
-
-
-def typed(text: str) -> Any:
-    """A truth value or number, if it would be written the same again; `007` stays text."""
-    if text.lower() in ("true", "false"):
-        return text.lower() == "true"
-    if re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]{1,15})?", text):
-        value = float(text) if "." in text else int(text)
-        return value if str(value) == text else text
-    return text

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from typing import ClassVar
 
 from visionmill._codecs.text import MAX_YAML_BYTES, YamlDocument
 from visionmill._formats.common.carried import Carried
@@ -44,6 +45,17 @@ class WordReader(PerPictureReader):
     """A list of classes gives their order, and the names behind words such as `traffic_light`."""
 
     extensions = ("txt",)
+    # Other formats' rows may have the signature too, so it also takes one of these.
+    own_folder: ClassVar[re.Pattern[str]]
+    sure_sign: ClassVar[re.Pattern[bytes]]
+
+    @classmethod
+    def find(cls, source: Source) -> list[str]:
+        return [
+            key
+            for key in super().find(source)
+            if cls.own_folder.search(key) or cls.sure_sign.search(source.head(key))
+        ]
 
     def __init__(self, source: Source) -> None:
         self._side: dict[str, bytes] = {}

@@ -8,7 +8,8 @@ from xml.etree.ElementTree import Element, SubElement
 
 from visionmill._codecs.documents import as_text
 from visionmill._formats.annotation import LINE_TYPES, Stencil
-from visionmill._formats.common.drawn import GROUP, Groups, ellipse_of, patch_of, strokes, unturned
+from visionmill._formats.common.drawn import GROUP, Groups, ellipse_of, strokes, unturned
+from visionmill._formats.common.mask_pictures import patch_of
 from visionmill._formats.cvat.shapes import EDGES
 from visionmill._formats.writing import Row, rounded
 from visionmill._runtime.errors import InputError

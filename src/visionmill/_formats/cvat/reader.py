@@ -14,6 +14,7 @@ from visionmill._formats.reading.collected import CollectedReader
 from visionmill._formats.source import Source
 from visionmill._formats.splits import split_of_name
 from visionmill._runtime.errors import InputError, excerpt
+from visionmill._runtime.storage import counting_order
 
 FRAME = re.compile(r"(?is)(?:.*/)?frame_([0-9]{1,9})\.\w+")
 
@@ -135,8 +136,4 @@ class CvatReader(CollectedReader):
         apart = max(whole(step.removeprefix("step=") or 1, "the frame step", file, None), 1)
         cause = "the pictures are not named like frame_000000.png, so frames go by their order"
         self._warn("frame-order", key, cause)
-        return {first + at * apart: k for at, k in enumerate(sorted(keys, key=_in_counting_order))}
-
-
-def _in_counting_order(key: str) -> str:
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), key)
+        return {first + at * apart: k for at, k in enumerate(sorted(keys, key=counting_order))}

@@ -20,7 +20,8 @@ from visionmill._formats.annotation import (
     turned_corners,
     whole,
 )
-from visionmill._formats.common.drawn import GROUP, as_keypoints, ellipse_ring, joined, typed
+from visionmill._formats.common.attributes import typed
+from visionmill._formats.common.drawn import GROUP, as_keypoints, ellipse_ring, joined
 from visionmill._runtime.arrays import within_size_limit
 from visionmill._runtime.errors import excerpt
 

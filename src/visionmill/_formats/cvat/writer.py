@@ -15,7 +15,7 @@ from visionmill._formats.common.drawn import GROUP, Groups
 from visionmill._formats.cvat.elements import Figure, as_texts, figures_of
 from visionmill._formats.cvat.reader import FRAME
 from visionmill._formats.splits import split_of_name, split_of_path
-from visionmill._formats.writing import CollectingWriter, Output, Parts, rows_of
+from visionmill._formats.writing import CollectingWriter, Output, Parts, rows_of, usual_point_names
 from visionmill._formats.writing.fitting import Holds
 from visionmill._runtime.lazy import lazy
 
@@ -88,11 +88,7 @@ class CvatWriter(CollectingWriter):
 
     @lazy
     def _usual_point_names(self) -> list[str]:
-        catalogue = self.target.catalogue
-        names = [f"point_{at}" for at in range((catalogue.keypoint_shape or (0,))[0])]
-        for left, right in (catalogue.keypoint_pairs or ()) if names else ():
-            names[left], names[right] = f"left_{left}", f"right_{left}"  # to be found again
-        return names
+        return usual_point_names(self.target.catalogue)
 
     def _join(self, document: str, parts: Parts) -> Iterator[bytes]:
         frames = _frames(parts)

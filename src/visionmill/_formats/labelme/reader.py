@@ -19,7 +19,8 @@ from visionmill._formats.annotation import (
     stated_size,
     whole,
 )
-from visionmill._formats.common.drawn import GROUP, as_keypoints, ellipse_ring, joined, painted
+from visionmill._formats.common.drawn import GROUP, as_keypoints, ellipse_ring, joined
+from visionmill._formats.common.mask_pictures import painted
 from visionmill._formats.reading.per_picture import PerPictureReader
 from visionmill._formats.source import Source
 from visionmill._runtime.errors import InputError, excerpt

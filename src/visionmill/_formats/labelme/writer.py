@@ -10,14 +10,8 @@ from typing import Any
 from visionmill._codecs.documents import encode_json
 from visionmill._formats.annotation import LINE_TYPES
 from visionmill._formats.base import Entry
-from visionmill._formats.common.drawn import (
-    GROUP,
-    Groups,
-    ellipse_of,
-    encode_png,
-    patch_of,
-    strokes,
-)
+from visionmill._formats.common.drawn import GROUP, Groups, ellipse_of, strokes
+from visionmill._formats.common.mask_pictures import encode_png, patch_of
 from visionmill._formats.labelme.reader import NOT_CLASSES, PICTURE_KEYS, SHAPE_KEYS
 from visionmill._formats.writing import Output, Row, Target, Writer, Written, rounded, rows_of
 from visionmill._formats.writing.fitting import Holds

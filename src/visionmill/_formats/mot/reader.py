@@ -8,13 +8,14 @@ from collections.abc import Iterator
 
 import msgspec
 
+from visionmill._codecs.sequence_info import SEQUENCE_INFO, decode_sequence_info
 from visionmill._codecs.text import MAX_YAML_BYTES, decode_text
 from visionmill._formats.annotation import Annotation, broken, stated_size
 from visionmill._formats.base import TRAIN, Entry
 from visionmill._formats.common.carried import Carried
 from visionmill._formats.common.word_labels import GAP, VALUE
 from visionmill._formats.mot.rows import Table, frame_numbers, numbers_in_names, sequence_folder
-from visionmill._formats.reading.census import Census
+from visionmill._formats.reading.census import Census, names_in_lines
 from visionmill._formats.reading.collected import DocumentReader
 from visionmill._formats.source import Source
 from visionmill._formats.splits import split_of_folder
@@ -25,7 +26,6 @@ _TRACKER_ROW = re.compile(_ROW + rb"(?:%b%b){5,6}(?:%b-1(?:\.0*)?){2,3}\s*$" % (
 _USUAL_PLACE = re.compile(r"(?i)(^|/)(gt/gt|det/det)\.txt$")
 _USUAL_NAME = re.compile(r"(?i)(^|/)(gt|det)\.txt$")
 _IS_TRUTH = re.compile(r"(?i)(^|[/\\])gt[/\\]?[^/\\]*$")
-_SETTING = re.compile(r"(?m)^[ \t]*+(\w++)[ \t]*+[=:](.*)$")
 _SPARE_FRAMES = 10_000  # without pictures, how many frames a few rows can stand for
 
 
@@ -90,18 +90,18 @@ class MotReader(DocumentReader):
     def _side_text(self, source: Source, key: str) -> str:
         if not self.storage.stamp(key):
             return ""
-        text = decode_text(source.read(key, MAX_YAML_BYTES), self.storage.address(key))
+        text = source.text(key, MAX_YAML_BYTES)
         self.settings = (*self.settings, text)
         return text
 
     def _frames_of(self, source: Source, document: str, is_alone: bool) -> list[str]:
         home = sequence_folder(document)
         try:
-            text = self._side_text(source, posixpath.join(home, "seqinfo.ini"))
+            text = self._side_text(source, posixpath.join(home, SEQUENCE_INFO))
         except InputError as error:
-            self._warn("unread-label", posixpath.join(home, "seqinfo.ini"), error.cause)
+            self._warn("unread-label", posixpath.join(home, SEQUENCE_INFO), error.cause)
             text = ""
-        info = self._infos[document] = {k.lower(): v.strip() for k, v in _SETTING.findall(text)}
+        info = self._infos[document] = decode_sequence_info(text)
         inner, name = info.get("imdir", "img1"), home.rpartition("/")[2] or info.get("name", "")
         places = [posixpath.join(home, inner), posixpath.join(home, "img1"), home]
         places += [f"images/{name}/{inner}", f"images/{name}"]
@@ -114,7 +114,7 @@ class MotReader(DocumentReader):
         file, home, info = self.storage.address(key), sequence_folder(key), self._infos[key]
         lists = (posixpath.join(f, "labels.txt") for f in (key.rpartition("/")[0], home))
         text = next(filter(None, (self._side_text(source, each) for each in lists)), "")
-        listed = [name for line in text.split("\n") if (name := line.strip())]
+        listed = names_in_lines(text)
         table = Table(decode_text(content, file), file, bool(_IS_TRUTH.search(file)), listed)
         if self.has_pictures and not pictures:
             raise broken("its frames are not in img1/", file, None, "missing-picture")

@@ -11,6 +11,7 @@ from visionmill._formats.annotation import Annotation, Note, Shape, broken, faul
 from visionmill._formats.common.word_labels import is_title
 from visionmill._runtime.errors import InputError
 from visionmill._runtime.lazy import lazy
+from visionmill._runtime.storage import counting_order
 
 USUAL_CLASSES = (
     *("pedestrian", "person on vehicle", "car", "bicycle", "motorbike", "non motorized vehicle"),
@@ -126,8 +127,7 @@ def frame_numbers(keys: Sequence[str]) -> dict[str, int]:
     if numbers := numbers_in_names(keys):
         shift = 0 in numbers
         return {key: at + shift for key, at in zip(keys, numbers, strict=True)}
-    ordered = sorted(keys, key=lambda key: (re.sub(r"\d+", lambda n: n[0].zfill(20), key), key))
-    return {key: at for at, key in enumerate(ordered, 1)}
+    return {key: at for at, key in enumerate(sorted(keys, key=counting_order), 1)}
 
 
 def sequence_folder(document: str) -> str:

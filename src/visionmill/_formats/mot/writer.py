@@ -8,8 +8,10 @@ import struct
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from visionmill._codecs.sequence_info import SEQUENCE_INFO
 from visionmill._formats.base import Entry
-from visionmill._formats.common.carried import Carried, amount
+from visionmill._formats.common.attributes import amount
+from visionmill._formats.common.carried import Carried
 from visionmill._formats.mot.rows import frame_numbers, sequence_folder
 from visionmill._formats.splits import is_layout_folder
 from visionmill._formats.writing import PARTS_FOLDER, Output, Writer, Written, rounded, rows_of
@@ -135,7 +137,7 @@ class MotWriter(Writer):
         files: dict[str, Content] = {
             document: rows(),
             f"{document.rpartition('/')[0]}/labels.txt": _lines(self.target.catalogue.names),
-            posixpath.join(home, "seqinfo.ini"): _lines(settings),
+            posixpath.join(home, SEQUENCE_INFO): _lines(settings),
         }
         for (frame, part), head in zip(frames, heads, strict=True):
             if self.target.has_pictures:

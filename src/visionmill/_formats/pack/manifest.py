@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from visionmill._formats.base import MAX_CLASSES, Catalogue
-from visionmill._formats.pack import MANIFEST, SHARD_NAME, UNFINISHED
+from visionmill._formats.pack import FORMAT_NAME, MANIFEST, SHARD_NAME, UNFINISHED
 from visionmill._formats.pack.checked_json import encode_checked, read_checked
 from visionmill._formats.pack.values import dumps, loads, to_plain
 from visionmill._runtime.errors import InputError
@@ -56,7 +56,7 @@ class Manifest(Struct, frozen=True):
             if name != "facts" and value is not None:
                 catalogue[name] = list(value)
         body = {
-            "format": "visionmill-pack",
+            "format": FORMAT_NAME,
             "version": PACK_VERSION,
             **msgspec.structs.asdict(self),
             "catalogue": to_plain(catalogue),

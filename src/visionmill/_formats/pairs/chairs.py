@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from visionmill._codecs.text import MAX_YAML_BYTES, decode_text
+from visionmill._codecs.text import MAX_YAML_BYTES
 from visionmill._formats.base import TRAIN
 from visionmill._formats.pairs.pair import Folders, Pair, tagged
 from visionmill._formats.source import Source
@@ -50,7 +50,7 @@ def _listed_splits(source: Source, stems: list[str]) -> dict[str, str]:
     if (key := split_list_of(source)) is None:
         return {}
     file, splits = source.storage.address(key), []
-    for number, line in enumerate(decode_text(source.read(key, MAX_YAML_BYTES), file).split("\n")):
+    for number, line in enumerate(source.text(key, MAX_YAML_BYTES).split("\n")):
         if word := line.strip():
             if word not in _SPLITS:
                 cause = f"a line must be 1 for training or 2 for validation, not {excerpt(word)}"

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 
-from visionmill._codecs.text import MAX_YAML_BYTES, decode_text
+from visionmill._codecs.text import MAX_YAML_BYTES
 from visionmill._formats.annotation import Annotation, kinds_of
 from visionmill._formats.base import MAX_CLASSES, MAX_KEYPOINTS, Catalogue
 from visionmill._formats.source import Source
@@ -88,9 +88,12 @@ def _plain(name: str) -> str:
 def listed_classes(source: Source, pattern: str = CLASS_LIST) -> list[str]:
     """The names in the topmost file that lists one class a line; empty if there is none."""
     for key in source.named(pattern, "txt", "names")[:1]:
-        text = decode_text(source.read(key, MAX_YAML_BYTES), source.storage.address(key))
-        return [name for line in text.split("\n") if (name := line.strip())]
+        return names_in_lines(source.text(key, MAX_YAML_BYTES))
     return []
+
+
+def names_in_lines(text: str) -> list[str]:
+    return [name for line in text.split("\n") if (name := line.strip())]
 
 
 def mirror_pairs(skeletons: Sequence[Sequence[str]]) -> tuple[tuple[int, int], ...] | None:

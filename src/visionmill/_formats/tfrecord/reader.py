@@ -10,7 +10,6 @@ from visionmill._codecs.records import (
     HEADER_BYTES,
     Damaged,
     checksum,
-    place_of,
 )
 from visionmill._formats.annotation import Annotation, broken
 from visionmill._formats.base import TRAIN, Entry, Loaded
@@ -63,7 +62,7 @@ class RecordReader(AnnotationReader):
             return super().parse(entry, contents)
         except InputError as error:
             found = self._found[entry.key]
-            place, file = place_of(found.number, found.offset), self.storage.address(found.file)
+            place, file = found.place, self.storage.address(found.file)
             if error.cause.startswith(place) or not error.file.startswith(file):
                 raise
             raise broken(error.cause, file, place, error.kind) from error
@@ -76,13 +75,12 @@ class RecordReader(AnnotationReader):
             payload = b""
         if checksum(payload) != found.checksum:
             cause = "the file has changed since it was opened; open it again"
-            place = place_of(found.number, found.offset)
-            raise broken(cause, self.storage.address(found.file), place, "damaged-record")
+            raise broken(cause, self.storage.address(found.file), found.place, "damaged-record")
         return [payload]
 
     def _annotation(self, entry: Entry, contents: list[bytes]) -> Annotation:
         found = self._found[entry.key]
-        file, place = self.storage.address(found.file), place_of(found.number, found.offset)
+        file, place = self.storage.address(found.file), found.place
         example = Example(contents[0], self._maps[found.file], file, place)
         annotation = example.annotation(with_masks=self._options.task != "detect")
         sizes = {(s.mask.width, s.mask.height) for s in annotation.shapes if s.mask}
@@ -153,8 +151,8 @@ class RecordReader(AnnotationReader):
             return ""
 
     def _skip(self, found: Found, cause: str, kind: str) -> None:
-        place = place_of(found.number, found.offset)
-        self.problems.append(broken(cause, self.storage.address(found.file), place, kind).problem)
+        file = self.storage.address(found.file)
+        self.problems.append(broken(cause, file, found.place, kind).problem)
 
     def _entry(self, key: str) -> Entry:
         file = self._found[key].file

@@ -10,6 +10,7 @@ from visionmill._codecs.records import (
     ReadRange,
     Record,
     checksum,
+    place_of,
     records,
 )
 from visionmill._formats.annotation import broken
@@ -29,6 +30,10 @@ class Found(NamedTuple):
     checksum: bytes
     name: str
     embeds: bool
+
+    @property
+    def place(self) -> str:
+        return place_of(self.number, self.offset)
 
 
 class Scan:

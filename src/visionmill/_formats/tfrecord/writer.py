@@ -13,7 +13,9 @@ from visionmill._codecs.pictures import EncodedPicture, encode_picture
 from visionmill._codecs.records import frame
 from visionmill._codecs.tf_messages import Features, Item, encode_example, encode_label_map
 from visionmill._formats.base import Entry
-from visionmill._formats.common.carried import Carried, amount
+from visionmill._formats.common.attributes import amount
+from visionmill._formats.common.carried import Carried
+from visionmill._formats.common.mask_pictures import filled
 from visionmill._formats.reading.orientation import turn_upright
 from visionmill._formats.tfrecord.features import ATTRIBUTES, EDGES, OBJECT
 from visionmill._formats.writing import (
@@ -25,9 +27,9 @@ from visionmill._formats.writing import (
     Written,
     parts_of,
     rows_of,
+    usual_point_names,
 )
 from visionmill._formats.writing.fitting import Holds
-from visionmill._geometry.rings import rasterise
 from visionmill._runtime.arrays import Size
 from visionmill._runtime.lazy import lazy
 from visionmill._runtime.storage import Content, Storage
@@ -133,13 +135,11 @@ class RecordWriter(CollectingWriter):
 
     @lazy
     def _keypoints(self) -> list[tuple[str, ...]]:
-        """For each class, a name for every keypoint; made-up ones tell which a mirror swaps."""
+        """For each class, a name for every keypoint."""
         catalogue = self.target.catalogue
         if "keypoints" not in catalogue.kinds or not catalogue.keypoint_shape:
             return [()] * len(catalogue.names)
-        usual = [f"point_{at}" for at in range(catalogue.keypoint_shape[0])]
-        for left, right in catalogue.keypoint_pairs or ():
-            usual[left], usual[right] = f"left_{left}", f"right_{left}"
+        usual = usual_point_names(catalogue)
         own = (each.get("keypoints") for each in catalogue.details or [{}] * len(catalogue.names))
         named = (list(map(str, names)) if isinstance(names, list) else [] for names in own)
         return [tuple((names + usual[len(names) :])[: len(usual)]) for names in named]
@@ -210,7 +210,8 @@ def _value(row: Row, name: str, blank: Any) -> Any:
 
 def _mask(row: Row, size: Size) -> bytes:
     """TensorFlow needs one for every object, so it is empty for a bare box."""
-    pixels = row.mask.to_array().astype(np.uint8) if row.mask else np.zeros(size[::-1], np.uint8)
-    for part in row.polygon.parts if row.polygon and not row.mask else ():
-        pixels |= rasterise(part, size)
+    if row.mask:
+        pixels = row.mask.to_array()
+    else:
+        pixels = filled(row.polygon, size) if row.polygon else np.zeros(size[::-1], np.uint8)
     return encode_picture((pixels > 0).astype(np.uint8)[:, :, None], "png", 100)

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 
 from visionmill._codecs.pictures import file_type_of_name
-from visionmill._codecs.text import decode_text
 from visionmill._formats.base import TRAIN
 from visionmill._formats.source import Source
 from visionmill._formats.splits import in_usual_order, is_split_folder, split_of_name
@@ -30,7 +29,7 @@ class ImageSets:
                 warn("unread-label", key, "this list is not read; name it train, val or test")
                 continue
             rank, split = (stem in _WHOLE, _TASKS.index(task)), split_of_name(stem) or TRAIN
-            for line in decode_text(source.read(key), source.storage.address(key)).split("\n"):
+            for line in source.text(key).split("\n"):
                 if name := _name(line):
                     self._add(root, name, rank, split)
                     self._unmet.setdefault((root, name.rpartition("/")[2]), key)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from visionmill._codecs.text import MAX_YAML_BYTES, decode_text
+from visionmill._codecs.text import MAX_YAML_BYTES
 from visionmill._formats.reading.census import CLASS_LIST
 from visionmill._formats.source import Source
 
@@ -45,7 +45,7 @@ def read_label_map(source: Source) -> LabelMap:
     values: dict[str, int] = {}
     colours: dict[Colour, int] = {}
     for key in keys[:1]:
-        text = decode_text(source.read(key, MAX_YAML_BYTES), source.storage.address(key))
+        text = source.text(key, MAX_YAML_BYTES)
         has_background = False
         for line in map(str.strip, text.split("\n")):
             row = _ROW.fullmatch(line)

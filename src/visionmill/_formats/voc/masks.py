@@ -8,10 +8,9 @@ import numpy as np
 
 from visionmill._codecs.pictures import EncodedPicture
 from visionmill._formats.annotation import Annotation, Box, Note, Shape, Stencil, broken
-from visionmill._formats.common.drawn import encode_png, patch_of
+from visionmill._formats.common.mask_pictures import encode_png, filled, patch_of
 from visionmill._formats.voc.label_map import COLOURS, VOID, Colour, LabelMap
 from visionmill._formats.writing import Row
-from visionmill._geometry.rings import rasterise
 from visionmill._runtime.arrays import Array, Size
 from visionmill._runtime.errors import InputError
 
@@ -113,8 +112,7 @@ def paint_objects(rows: Sequence[Row], size: Size) -> Array:
             patch, left, top = patch_of(mask)
             numbers[top : top + patch.shape[0], left : left + patch.shape[1]][patch > 0] = at
         elif polygon := rows[at - 1].polygon:
-            for part in polygon.parts:
-                numbers[rasterise(part, size) > 0] = at
+            numbers[filled(polygon, size) > 0] = at
     return numbers
 
 

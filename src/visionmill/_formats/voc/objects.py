@@ -16,7 +16,7 @@ from visionmill._formats.annotation import (
     stated_size,
     turned_corners,
 )
-from visionmill._formats.common.drawn import typed
+from visionmill._formats.common.attributes import typed
 from visionmill._runtime.errors import excerpt
 
 EDGES = ("xmin", "ymin", "xmax", "ymax")

@@ -9,12 +9,6 @@ NAME = "npz"
 ARRAYS = ("rgb", "mask", "target")
 
 
-class HoldsArrays(UsageError):
-    """From opening them as single pictures. What can take such a file catches this."""
-
-    default_kind = "several-views"
-
-
 def is_window_arrays(source: Source) -> bool:
     if source.file is None:
         return False
@@ -32,4 +26,5 @@ def refuse_window_arrays(source: Source) -> None:
             "an .npz of windows has no boxes or frame numbers, so only vm.open, preview and bench "
             "read it; give this command the folder that `windows` made"
         )
-        raise HoldsArrays(cause, file=source.storage.address(source.file or ""))
+        file = source.storage.address(source.file or "")
+        raise UsageError(cause, file=file, kind="several-views")

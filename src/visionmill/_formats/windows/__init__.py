@@ -5,31 +5,26 @@
 
 from __future__ import annotations
 
+from visionmill._formats.pack import is_pack
 from visionmill._formats.source import Source
 from visionmill._runtime.errors import UsageError
 from visionmill._runtime.storage import STATE_FOLDER
 
 MANIFEST = "windows.json"
+FORMAT_NAME = "visionmill-windows"  # in the manifest
 FRAMES = "frames"  # the folder of the pack
 TRACKS = "tracks"
 STATE = f"{STATE_FOLDER}/windows"
 MARK = f"{STATE}/begun"  # written first, so that an unfinished output is known for ours
 
 
-class HoldsWindows(UsageError):
-    """From opening them as single pictures. What can take windows catches this."""
-
-    default_kind = "several-views"
-
-
 def is_windows(source: Source) -> bool:
     """Whether it is a folder of windows, finished or not. Nothing is listed."""
-    storage = source.storage
-    if source.file not in (None, MANIFEST):
+    if is_pack(source):
         return False
-    if storage.stamp(MANIFEST) and b'"visionmill-windows"' in storage.read(MANIFEST, 0, 100):
+    if source.has_manifest(MANIFEST, FORMAT_NAME):
         return True
-    return storage.stamp(MARK) is not None
+    return source.file in (None, MANIFEST) and source.storage.stamp(MARK) is not None
 
 
 def refuse_windows(source: Source) -> None:
@@ -37,9 +32,9 @@ def refuse_windows(source: Source) -> None:
         raise not_pictures(source.storage.address())
 
 
-def not_pictures(address: str) -> HoldsWindows:
+def not_pictures(address: str) -> UsageError:
     cause = (
         "it holds temporal windows, and this command takes single pictures; windows are read by "
         "vm.open, inspect, verify, preview, split and convert --to npz"
     )
-    return HoldsWindows(cause, file=address)
+    return UsageError(cause, file=address, kind="several-views")

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple, NoReturn, cast
 import numpy as np
 
 from visionmill._formats.dataset import Dataset, no_such_split
-from visionmill._formats.splits import split_of_name
+from visionmill._formats.splits import SPLITS, split_of_name
 from visionmill._formats.windows import not_pictures
 from visionmill._formats.windows.reader import WindowsReader
-from visionmill._formats.windows.tables import SPLITS
 from visionmill._model.sample import Sample
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.digest import digest

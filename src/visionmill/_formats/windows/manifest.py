@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from visionmill._formats.pack import SHARD_NAME
 from visionmill._formats.pack.checked_json import encode_checked, read_checked
 from visionmill._formats.pack.manifest import File, Shard
-from visionmill._formats.windows import FRAMES, MANIFEST
+from visionmill._formats.windows import FORMAT_NAME, FRAMES, MANIFEST
 from visionmill._runtime.errors import InputError
 from visionmill._runtime.storage import Storage
 
@@ -50,7 +50,7 @@ class Manifest(Struct, frozen=True):
     shards: list[FrameShard]
 
     def encode(self) -> bytes:
-        body = {"format": "visionmill-windows", "version": WINDOWS_VERSION}
+        body = {"format": FORMAT_NAME, "version": WINDOWS_VERSION}
         body |= msgspec.to_builtins(self)
         return encode_checked(body)
 

@@ -8,11 +8,11 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from visionmill._formats.pack.index import arrow
+from visionmill._formats.splits import SPLITS
 from visionmill._formats.windows.columns import list_column, number_column, numbers_of
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.extras import import_extra
 
-SPLITS = ("train", "val", "test")
 _FRAME_TYPES = {
     "clip": np.int32,
     "number": np.int64,

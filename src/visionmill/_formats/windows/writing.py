@@ -4,22 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Collection, Iterator, Sequence
-
-import msgspec
-import numpy as np
+from collections.abc import Collection, Iterator
 
 from visionmill._formats import pack
 from visionmill._formats.pack.files import crc32c
-from visionmill._formats.pack.manifest import read_manifest as read_pack_manifest
 from visionmill._formats.windows import FRAMES, MANIFEST, MARK, TRACKS
-from visionmill._formats.windows.dataset import WindowsDataset
 from visionmill._formats.windows.manifest import TABLE_NAME, Manifest, TableFile, read_manifest
-from visionmill._formats.windows.reader import reworded
-from visionmill._formats.windows.tables import SPLITS, Windows, encode_windows
 from visionmill._runtime.digest import digest
-from visionmill._runtime.errors import InputError, UsageError, require_known
-from visionmill._runtime.storage import LocalStorage, Storage, is_hidden, is_within, open_storage
+from visionmill._runtime.errors import InputError, UsageError
+from visionmill._runtime.storage import LocalStorage, Storage, is_hidden
 
 PACK_MANIFEST = f"{FRAMES}/{pack.MANIFEST}"
 
@@ -85,38 +78,3 @@ def publish(
 
 def tracks_key(clip: str) -> str:
     return f"{TRACKS}/{clip}.txt"
-
-
-def write_split(data: WindowsDataset, output: Storage, splits: Sequence[str | None]) -> None:
-    """Copy `data` to `output` with a split for each of its windows; None leaves one out.
-
-    Every frame is copied, so the table of frames stays as it is.
-    """
-    stored, source = data._stored, data._stored.storage
-    for name in set(splits) - {None}:
-        require_known("split", name, SPLITS)
-    chosen = [(row, name) for row, name in zip(data._rows.tolist(), splits, strict=True) if name]
-    if not chosen:
-        raise UsageError("no window is left for any split", file=source.address())
-    here, there = source.location(), output.location()
-    if is_within(here, there) or is_within(there, here):
-        cause = "the output and the source overlap; choose an output folder outside the source"
-        raise UsageError(cause, file=output.address(), kind="output-in-source")
-    rows, names = zip(*chosen, strict=True)
-    windows = Windows(stored.windows.frames[list(rows)], np.array([*map(SPLITS.index, names)]))
-    with claimed(output, for_split=True) as earlier:
-        try:
-            index = read_pack_manifest(open_storage(source.address(FRAMES))).index
-            for file in (*stored.manifest.shards, stored.manifest.frames):
-                if not has_file(output, file.name, file.size):
-                    with stored.files.open(file) as opened:
-                        output.put(file.name, opened.read())
-        except InputError as error:
-            raise InputError.of(reworded(error.problem)) from error
-        tracks = (tracks_key(clip.name) for clip in stored.manifest.clips)
-        others = [f"{FRAMES}/{index.name}", PACK_MANIFEST, *filter(source.stamp, tracks)]
-        for key in others:
-            put_if_other(output, key, source.read(key))
-        table = put_table(output, "windows", encode_windows(windows))
-        manifest = msgspec.structs.replace(stored.manifest, windows=table, was_split=True)
-        publish(output, manifest, earlier, others)

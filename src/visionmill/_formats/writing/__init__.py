@@ -1,7 +1,7 @@
 """What the writers share. A format subclasses `Writer` or `CollectingWriter`."""
 
 from visionmill._formats.writing.collecting import PARTS_FOLDER, CollectingWriter, Parts, parts_of
-from visionmill._formats.writing.rows import Row, rounded, rows_of
+from visionmill._formats.writing.rows import Row, rounded, rows_of, usual_point_names
 from visionmill._formats.writing.writer import Output, Target, Writer, Written, name_pattern
 
 __all__ = [
@@ -17,4 +17,5 @@ __all__ = [
     "parts_of",
     "rounded",
     "rows_of",
+    "usual_point_names",
 ]

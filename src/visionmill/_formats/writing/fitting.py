@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from visionmill._formats.annotation import LINE_TYPES
-from visionmill._geometry.rings import rasterise, signed_area
+from visionmill._formats.common.mask_pictures import filled
 from visionmill._model.instances import NO_INSTANCES, Instances
 from visionmill._model.shapes import Mask, Polygon
 from visionmill._runtime.arrays import Array, Size
@@ -200,9 +200,7 @@ def _flaws(polygon: Polygon, kinds: Collection[str]) -> list[str]:
 
 
 def _as_mask(polygon: Polygon, size: Size) -> Mask | None:
-    pixels = np.zeros(size[::-1], np.uint8)
-    for part in polygon.parts:
-        pixels |= rasterise(part, size)
+    pixels = filled(polygon, size)
     return Mask.from_array(pixels) if pixels.any() else None
 
 
@@ -227,23 +225,3 @@ def _fit_columns(instances: Instances, holds: Holds, lost: Counter[str]) -> Inst
             elif count := sum(_says_something(name, value) for value in values.tolist()):
                 lost["object ids" if name == "id" else f"attribute '{name}'"] += count
     return instances._with(**columns) if columns else instances
-
-
-def one_ring(polygon: Polygon) -> Array:
-    """For a format of single rings: parts and holes are joined by seams that have no width."""
-    ring, *others = polygon.rings
-    if not others:
-        return ring
-    turn = signed_area(ring.tolist()) > 0
-    is_outer = [at == 0 for part in polygon.parts for at in range(len(part))][1:]
-    for other, outer in zip(others, is_outer, strict=True):
-        if ((signed_area(other.tolist()) > 0) == turn) != outer:
-            other = other[::-1]
-        there = _nearest(other, ring[_nearest(ring, other.mean(axis=0))])
-        here = _nearest(ring, other[there])
-        ring = np.concatenate([ring[: here + 1], other[there:], other[: there + 1], ring[here:]])
-    return ring
-
-
-def _nearest(ring: Array, point: Array) -> int:
-    return int(np.hypot(*(ring - point).T).argmin())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+from visionmill._formats.base import Catalogue
 from visionmill._model.instances import Instances
 from visionmill._model.shapes import Mask, Polygon
 
@@ -64,3 +65,13 @@ def rounded(value: float) -> float | int:
     """A place in pixels, to a thousandth; whole numbers come without a point."""
     near = round(value, 3)
     return int(near) if near == int(near) else near
+
+
+def usual_point_names(catalogue: Catalogue) -> list[str]:
+    """For keypoints that have none. They tell a reader which ones a mirror swaps."""
+    if not catalogue.keypoint_shape:
+        return []
+    names = [f"point_{at}" for at in range(catalogue.keypoint_shape[0])]
+    for left, right in catalogue.keypoint_pairs or ():
+        names[left], names[right] = f"left_{left}", f"right_{left}"
+    return names

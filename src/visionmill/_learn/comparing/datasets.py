@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from visionmill._formats.base import Entry, Reader
-from visionmill._formats.coco.document import plain_id
+from visionmill._formats.coco.document import id_of_stem, plain_id
 from visionmill._formats.writing.flat_names import flat_names
 from visionmill._learn.comparing.sheets import IN_SHARES, Sheet, as_opened, as_written
 from visionmill._learn.comparing.sides import Joined, Side
@@ -86,11 +86,6 @@ def _stem(key: str) -> str:
     return name.rpartition(".")[0] or name
 
 
-def _as_id(key: str) -> Hashable:
-    stem = _stem(key)
-    return int(stem) if stem.isascii() and stem.isdigit() and len(stem) < 19 else stem
-
-
 def _by_name(truth: Reader) -> list[tuple[_Naming, _Naming]]:
     """From the surest: the path; the name that our writers give it in its split; the stem."""
     flat, across = (flat_names(truth.entries, each) for each in (False, True))
@@ -107,7 +102,7 @@ def _by_id(sheets: Mapping[str, Sheet], found: Reader) -> list[tuple[_Naming, _N
 
     def own(entry: Entry) -> Hashable:
         id = sheets[entry.key].id
-        return id if isinstance(id, (int, str)) else _as_id(entry.key)
+        return id if isinstance(id, (int, str)) else id_of_stem(_stem(entry.key))
 
     def other(entry: Entry) -> Hashable:
         id: Hashable = plain_id(ids[entry.key])
