@@ -10,10 +10,10 @@ from typing import NamedTuple, Unpack
 
 from visionmill._codecs.pictures import AbsentPicture
 from visionmill._formats.base import Entry, Reader, Reading, ReadOptions
-from visionmill._formats.dataset import open_reader, require_samples
+from visionmill._formats.dataset import reader_of, require_samples
 from visionmill._formats.source import open_source
 from visionmill._formats.splits import in_usual_order
-from visionmill._formats.windows import HoldsWindows
+from visionmill._formats.windows import is_windows
 from visionmill._model.sample import Sample
 from visionmill._runtime.errors import InputError, Problem
 from visionmill._runtime.executors import InChunks, make_executor
@@ -68,12 +68,12 @@ def inspect(
     src: str | os.PathLike[str], *, workers: int | None = None, **reading: Unpack[Reading]
 ) -> InspectResult:
     """Count a dataset's samples and objects. Pictures are not decoded."""
-    try:
-        reader = open_reader(src, ReadOptions(**reading), takes_pairs=True)
-    except HoldsWindows:
+    source = open_source(os.fspath(src), ReadOptions(**reading))
+    if is_windows(source):
         from visionmill._jobs.windows.inspecting import inspect_windows
 
-        return inspect_windows(open_source(os.fspath(src), ReadOptions()).storage)
+        return inspect_windows(source.storage)
+    reader = reader_of(source)
     require_samples(reader)
     problems, names = list(reader.problems), reader.class_names()
     samples: Counter[str] = Counter()

@@ -11,9 +11,10 @@ import numpy as np
 from visionmill._augment.recipe import Recipe, resolve
 from visionmill._codecs.pictures import encode_picture, file_type_of_name
 from visionmill._formats.base import TRAIN, Reading, ReadOptions
-from visionmill._formats.dataset import open_reader, require_pictures
-from visionmill._formats.window_arrays import HoldsArrays
-from visionmill._formats.windows import HoldsWindows
+from visionmill._formats.dataset import reader_of, require_pictures
+from visionmill._formats.source import open_source
+from visionmill._formats.window_arrays import is_window_arrays
+from visionmill._formats.windows import is_windows
 from visionmill._jobs.output.making import NotedPartners
 from visionmill._jobs.pairs.recipes import default_for
 from visionmill._model.drawing import write_text
@@ -51,12 +52,12 @@ def preview(
     """
     chosen_recipe = resolve(recipe, size)
     n, samples = whole_number("n", n, 0, 31), whole_number("samples", samples, 1, 64)
-    try:
-        reader = open_reader(src, ReadOptions(**reading), takes_pairs=True)
-    except (HoldsWindows, HoldsArrays):
+    source = open_source(os.fspath(src), ReadOptions(**reading))
+    if is_window_arrays(source) or is_windows(source):
         from visionmill._jobs.window_previews import preview_windows
 
         return preview_windows(os.fspath(src), os.fspath(out), chosen_recipe, n, samples, seed)
+    reader = reader_of(source)
     require_pictures(reader)
     file = os.fspath(out)
     if not file_type_of_name(file):

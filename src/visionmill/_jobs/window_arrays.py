@@ -13,11 +13,11 @@ import numpy as np
 
 from visionmill._formats.base import ReadOptions
 from visionmill._formats.source import open_source
+from visionmill._formats.splits import SPLITS
 from visionmill._formats.window_arrays import ARRAYS, NAME
 from visionmill._formats.window_arrays.writing import label_in, label_of, write_arrays
 from visionmill._formats.windows import is_windows
 from visionmill._formats.windows.dataset import WindowsDataset
-from visionmill._formats.windows.tables import SPLITS
 from visionmill._jobs.convert.job import ConvertResult, Loss
 from visionmill._loading import windows
 from visionmill._loading.stacking import as_halves

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 
 from visionmill._codecs.text import MAX_YAML_BYTES
-from visionmill._formats.base import Entry
 from visionmill._formats.yolo.config import Config, read_config, read_names
 from visionmill._formats.yolo.paths import join, label_folder, path_on_disk
 from visionmill._runtime.errors import InputError, UsageError
-from visionmill._runtime.storage import Storage, is_remote, is_within, open_storage
+from visionmill._runtime.storage import Storage, is_remote, is_within
 
 YAML_ENDINGS = (".yaml", ".yml")
 _USUAL_CONFIGS = ("data.yaml", "data.yml", "dataset.yaml", "dataset.yml")
@@ -92,20 +90,6 @@ def move_to_its_data(config: Config, folder: str) -> str:
     config.splits = {s: [restated.get(p, p) for p in paths] for s, paths in config.splits.items()}
     config.path = ""
     return root
-
-
-def labels_left_outside(storage: Storage, entries: list[Entry]) -> str | None:
-    """What to say if the user pointed at `images`, and not at the folder above it."""
-    if any(entry.labelled for entry in entries):
-        return None
-    address = storage.address()
-    root = address if is_remote(address) else os.path.abspath(address).replace(os.sep, "/")
-    labels = label_folder(root)
-    if labels == root or open_storage(labels).kind() != "folder":
-        return None
-    pairs = zip(root.split("/"), labels.split("/"), strict=True)
-    above = "/".join(one for one, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs)) or "/"
-    return f"the labels are in '{labels}'; give the folder that holds both, '{above}'"
 
 
 def _config_if_any(storage: Storage, name: str) -> Config | None:

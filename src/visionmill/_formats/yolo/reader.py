@@ -12,6 +12,7 @@ from visionmill._codecs.pictures import (
     file_type_of_name,
 )
 from visionmill._formats.base import MAX_CLASSES, Catalogue, Entry, Loaded
+from visionmill._formats.reading.labels_outside import yolo_labels_outside
 from visionmill._formats.reading.opened import open_picture
 from visionmill._formats.reading.orientation import turn_upright
 from visionmill._formats.source import Source
@@ -19,7 +20,6 @@ from visionmill._formats.yolo.config import Config
 from visionmill._formats.yolo.discovery import (
     find_config,
     find_names,
-    labels_left_outside,
 )
 from visionmill._formats.yolo.labels import to_instances
 from visionmill._formats.yolo.layout import Layout
@@ -49,7 +49,8 @@ class YoloReader:
             cause = "it is not read, so classes are only numbers; give its folder as the source"
             if above.stamp("data.yaml"):
                 self.problems.append(warning("unread-label", above.address("data.yaml"), cause))
-        self.doubt = layout.doubt or labels_left_outside(storage, self.entries)
+        has_labels = any(entry.labelled for entry in self.entries)
+        self.doubt = layout.doubt or (None if has_labels else yolo_labels_outside(storage))
         spread = self.entries[:: max(1, len(self.entries) // _FILES_TO_GUESS_FROM)]
         rows = list(self._readable_rows(spread))
         if config.keypoint_shape and options.task not in ("segment", "obb"):

@@ -13,7 +13,8 @@ from visionmill._codecs.text import encode_yaml
 from visionmill._formats.base import TRAIN, Entry, Task
 from visionmill._formats.splits import SPLITS
 from visionmill._formats.writing import Output, Target, Writer, Written, name_pattern
-from visionmill._formats.writing.fitting import Holds, one_ring
+from visionmill._formats.writing.fitting import Holds
+from visionmill._formats.writing.seams import one_ring
 from visionmill._formats.yolo.paths import join, picture_beside, trainers_label_folder
 from visionmill._geometry.rings import rectangle
 from visionmill._model.instances import Instances

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from visionmill._jobs.chip.inputs import LabelledScene
 from visionmill._runtime.errors import UsageError, excerpt
-from visionmill._scenes.vectors import UNNAMED_CLASS
+from visionmill._scenes.properties import UNNAMED_CLASS
 
 _MOST_NUMBERED = 1000
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from visionmill._formats.windows.dataset import WindowsDataset
-from visionmill._formats.windows.writing import write_split
+from visionmill._formats.windows.splitting import write_split
 from visionmill._jobs.grouping.groups import OwnGroups
 from visionmill._jobs.grouping.near_copies import Links
 from visionmill._jobs.split.dealing import Lot, blocks, deal

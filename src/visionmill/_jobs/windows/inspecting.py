@@ -10,9 +10,9 @@ import numpy as np
 
 from visionmill._formats.base import ReadOptions
 from visionmill._formats.pack.reader import PackReader
+from visionmill._formats.splits import SPLITS
 from visionmill._formats.windows import FRAMES
 from visionmill._formats.windows.reader import CLASSES, WindowsReader, reworded
-from visionmill._formats.windows.tables import SPLITS
 from visionmill._jobs.inspecting import InspectResult
 from visionmill._jobs.pack.verifying import VerifyResult, verify
 from visionmill._runtime.arrays import Array

@@ -11,6 +11,7 @@ from visionmill._formats.base import Catalogue
 from visionmill._formats.pack import index
 from visionmill._formats.pack import manifest as pack
 from visionmill._formats.pack.files import crc32c
+from visionmill._formats.splits import SPLITS
 from visionmill._formats.windows import FRAMES, tables
 from visionmill._formats.windows.columns import empty_lists, number_column, text_column
 from visionmill._formats.windows.manifest import FrameShard, Manifest
@@ -95,7 +96,7 @@ def _frames(clips: Sequence[Joined], storing: Storing) -> tables.Frames:
 def _windows(clips: Sequence[Joined]) -> tables.Windows:
     starts = _before([len(clip.counts) for clip in clips])
     rows = [clip.windows + start for clip, start in zip(clips, starts, strict=False)]
-    splits = [tables.SPLITS.index(clip.split) for clip in clips]
+    splits = [SPLITS.index(clip.split) for clip in clips]
     return tables.Windows(np.concatenate(rows), np.repeat(splits, [len(each) for each in rows]))
 
 
