@@ -24,15 +24,15 @@ def carried_view(
 ) -> View:
     track = layers[0]._track
     source = sources.view(track, name)
-    return source._with(
-        pixels=pixels,
-        instances=instances_of(layers, sources, name, rules),
-        semantic=map_of(layers, sources, name, "semantic", rules.ignore_value),
-        depth=map_of(layers, sources, name, "depth", 0),
-        # No one camera took a mix of pictures.
-        camera=move_camera(source.camera, track.chain) if len(layers) == 1 else None,
-        sensor=sensing.sensor_after(track, source.sensor),
-    )
+    instances = instances_of(layers, sources, name, rules)
+    semantic = depth = camera = None
+    if len(layers) > 1 or source.semantic is not None or source.depth is not None:
+        semantic = map_of(layers, sources, name, "semantic", rules.ignore_value)
+        depth = map_of(layers, sources, name, "depth", 0)
+    if source.camera is not None and len(layers) == 1:  # no one camera took a mix of pictures
+        camera = move_camera(source.camera, track.chain)
+    sensor = sensing.sensor_after(track, source.sensor)
+    return View._unchecked(pixels, instances, semantic, depth, camera, sensor)
 
 
 def carried_links(links: Mapping[str, Link], tracks: Mapping[str, Track]) -> dict[str, Link]:

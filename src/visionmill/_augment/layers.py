@@ -12,7 +12,7 @@ from visionmill._augment.sources import Sources
 from visionmill._augment.steps import Erase, Filter, Overlay, Region, Track, moves_of
 from visionmill._geometry import rings
 from visionmill._geometry.chain import Chain
-from visionmill._geometry.labels import Covers, LabelRules, move_instances, stay_as_they_are
+from visionmill._geometry.labels import UNCOVERED, Covers, LabelRules, move_instances, stay_as_they_are
 from visionmill._geometry.moves import Move
 from visionmill._geometry.resample import resample_map
 from visionmill._model.instances import Instances, concatenate
@@ -31,7 +31,7 @@ class Cover(NamedTuple):
     depth: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Layer:
     """One source's part in a plan: its `key`, its `weight` in a blend, and where it goes."""
 
@@ -73,7 +73,10 @@ def is_collage(track: Track) -> bool:
 
 
 def layers_of(track: Track) -> list[Layer]:
-    if not any(isinstance(step, (Erase, Overlay)) for step in track.steps):
+    for step in track.steps:
+        if isinstance(step, (Erase, Overlay)):
+            break
+    else:
         return [Layer(track, track.chain)]
     if is_collage(track):
         tiles = [
@@ -113,7 +116,8 @@ def instances_of(
         if layer.weight < _FAINTEST_LABELLED:
             table = table[:0]
         elif chain.moves or layer._covers or not stay_as_they_are(table, chain.size, rules):
-            table = move_instances(table, chain, rules, covers_of(layer))
+            covers = covers_of(layer) if layer._covers else UNCOVERED
+            table = move_instances(table, chain, rules, covers)
         if number and (ids := table.track_ids) is not None:
             first = sum(_track_id_count(sources.sample_of(each._track)) for each in layers[:number])
             table = table._with(track_ids=np.where(ids < 0, ids, ids + first))
@@ -123,8 +127,10 @@ def instances_of(
 
 def labels_of(layers: Sequence[Layer], sources: Sources) -> Mapping[int, float]:
     """The picture's own classes, each weighted by how much of the output its sources give."""
+    if len(layers) == 1:
+        return sources.sample_of(layers[0]._track).labels
     samples = [sources.sample_of(layer._track) for layer in layers]
-    if len(layers) == 1 or not any(sample.labels for sample in samples):
+    if not any(sample.labels for sample in samples):
         return samples[0].labels
     shares = [layer.weight * int(np.count_nonzero(seen_by(layer))) for layer in layers]
     mixed: dict[int, float] = {}

@@ -171,7 +171,9 @@ class Plan:
         sample = sources.sample
         links = carried_links(sample.links, self._tracks) if sample.links else {}
         labels = labels_of(layers, sources)
-        return Sample(sample.key, views, links=links, labels=labels, attributes=sample.attributes)
+        if links:
+            return Sample(sample.key, views, links=links, labels=labels, attributes=sample.attributes)
+        return sample._with(views=views, links=links, labels=labels)
 
     def _facing(self, sources: Sources) -> Sources:
         """What the tracks read: where they mirror a stereo pair, each reads the other view."""

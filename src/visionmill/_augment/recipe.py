@@ -16,7 +16,7 @@ from visionmill._augment.op import Op, PixelOp, with_members
 from visionmill._augment.parameters import Parameters
 from visionmill._augment.plan import Plan
 from visionmill._augment.sources import Partners, Sources
-from visionmill._geometry.bare_boxes import BoxRule
+from visionmill._geometry.superellipses import BoxRule
 from visionmill._geometry.labels import LabelRules
 from visionmill._model.sample import Sample
 from visionmill._runtime.errors import RecipeError, UsageError, excerpt, suggest

@@ -3,43 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 
 from visionmill._geometry import matrices, rings
 from visionmill._geometry.chain import Mapping
 from visionmill._geometry.matrices import Matrix
+from visionmill._geometry.superellipses import SHAPES, BoxRule, Shape
 from visionmill._runtime.arrays import Array
 
-BoxRule = Literal["rounded", "ellipse", "corners"]
-
-# The superellipse of exponent p reaches along a direction as far as the q-norm, 1/p + 1/q = 1.
-_DUAL_EXPONENT = {"rounded": 1.5, "ellipse": 2.0, "corners": 1.0}
-
-
-def _superellipse(exponent: float) -> Array:
-    angles = np.linspace(0, 2 * np.pi, 64, endpoint=False)
-    points = np.stack([np.cos(angles), np.sin(angles)], axis=1)
-    outline: Array = points / np.linalg.norm(points, exponent, axis=1, keepdims=True)
-    return outline
-
-
-_UNIT_OUTLINES = {
-    "rounded": _superellipse(3),
-    "ellipse": _superellipse(2),
-    "corners": np.array(rings.rectangle(-1, -1, 1, 1), np.float64),
-}
-_UNIT_RINGS: dict[str, rings.Ring] = {
-    rule: [(x, y) for x, y in outline.tolist()] for rule, outline in _UNIT_OUTLINES.items()
-}
-_UNIT_AREAS = {rule: rings.signed_area(ring) for rule, ring in _UNIT_RINGS.items()}
+# A moved box's corners, and the share of it that is still seen.
+Moved = tuple[float, float, float, float, float]
+_GONE: Moved = (0.0, 0.0, 0.0, 0.0, 0.0)
 
 
 def outlines(boxes: Array, rule: BoxRule) -> Array:
     """`N x K x 2`: the shape that each box stands for."""
     low, high = boxes[:, None, :2].astype(np.float64), boxes[:, None, 2:]
-    points: Array = (low + high) / 2 + _UNIT_OUTLINES[rule] * (high - low) / 2
+    points: Array = (low + high) / 2 + SHAPES[rule].points * (high - low) / 2
     return points
 
 
@@ -62,53 +43,83 @@ def hidden_share(boxes: Array, holes: Sequence[rings.Ring], support: rings.Ring)
     return np.asarray(hidden / np.maximum(sides[:, 0] * sides[:, 1], 1e-30))
 
 
-def move_boxes(boxes: Array, mapping: Mapping, rule: BoxRule) -> tuple[Array, Array]:
-    """The moved boxes, and the share of each that is still seen. The mapping has a matrix."""
+def move_boxes(boxes: Array, mapping: Mapping, rule: BoxRule) -> list[Moved]:
+    """The mapping has a matrix.
+
+    Plain Python: for a picture's few boxes, NumPy's cost per call outweighs its speed.
+    """
     matrix, support = mapping.matrix, mapping.support
     assert matrix is not None
     if matrices.keeps_axes(matrix):
         if rings.is_upright_rectangle(support):
-            return _move_upright(boxes.astype(np.float64), matrix, rings.bounds(support))
+            return _move_upright(boxes, matrix, rings.bounds(support))
         rule = "corners"
-    # Plain Python: for a picture's few boxes, NumPy's cost per call outweighs its speed.
-    planes, q = rings.half_planes(support), _DUAL_EXPONENT[rule]
+    shape, sides = SHAPES[rule], rings.sides(support)
+    limits = [(*side[0], abs(side[0][0]), abs(side[0][1]), side) for side in sides]
     a, b, c, d, e, f = matrix[:6]
-    is_affine, rows = matrices.is_affine(matrix), []
+    is_affine, q, root = matrices.is_affine(matrix), shape.reach, 1 / shape.reach
+    aq, bq, dq, eq = abs(a) ** q, abs(b) ** q, abs(d) ** q, abs(e) ** q
+    moved: list[Moved] = []
     for left, top, right, bottom in boxes.tolist():
-        x, y = (left + right) / 2, (top + bottom) / 2
+        x, y = (left + right) * 0.5, (top + bottom) * 0.5
         wide, high = right - x, bottom - y
-        # The outline stays the unit one; the support's edges are brought to it.
-        whole = ring = _UNIT_RINGS[rule] if wide and high else ()
-        for across, down, offset in planes:
-            u, v, height = across * wide, down * high, across * x + down * y + offset
-            if height < abs(u) + abs(v) and height < _norm(u, v, q) - rings.SLACK:
-                ring = rings.clip(ring, (u, v, height))
-        if not ring:
-            rows.append((0.0, 0.0, 0.0, 0.0, 0.0))
-        elif ring is whole and is_affine:
-            x, y = a * x + b * y + c, d * x + e * y + f
-            wide, high = _norm(a * wide, b * high, q), _norm(d * wide, e * high, q)
-            rows.append((x - wide, y - high, x + wide, y + high, 1.0))
+        cutting, is_gone = [], wide <= 0.0 or high <= 0.0
+        for across, down, offset, per_width, per_height, side in limits:
+            height = across * x + down * y + offset
+            if height < per_width * wide + per_height * high and not is_gone:
+                reach = ((per_width * wide) ** q + (per_height * high) ** q) ** root
+                is_gone = height <= -reach
+                if height < reach - rings.SLACK:
+                    cutting.append(side)
+        if is_gone:
+            moved.append(_GONE)
+        elif cutting or not is_affine:
+            moved.append(_move_cut(shape, (x, y, wide, high), cutting, matrix))
         else:
-            placed = matrices.compose(matrices.affine(wide, 0, x, 0, high, y), matrix)
-            share = rings.signed_area(ring) / _UNIT_AREAS[rule]
-            rows.append((*rings.bounds(rings.transform(ring, placed)), share))
-    table = np.array(rows)
-    return table[:, :4], table[:, 4]
+            x, y, wide, high = a * x + b * y + c, d * x + e * y + f, wide**q, high**q
+            wide, high = (aq * wide + bq * high) ** root, (dq * wide + eq * high) ** root
+            moved.append((x - wide, y - high, x + wide, y + high, 1.0))
+    return moved
 
 
-def _norm(u: float, v: float, q: float) -> float:
-    return float((abs(u) ** q + abs(v) ** q) ** (1 / q))
+def _move_cut(
+    shape: Shape, box: tuple[float, float, float, float], sides: list[rings.Side], matrix: Matrix
+) -> Moved:
+    """The shape stays in its square; the sides are brought to it."""
+    x, y, wide, high = box
+    edges = [
+        (
+            (a * wide, b * high, a * x + b * y + c),
+            ((x0 - x) / wide, (y0 - y) / high),
+            ((x1 - x) / wide, (y1 - y) / high),
+        )
+        for (a, b, c), (x0, y0), (x1, y1) in sides
+    ]
+    placed = matrices.compose(matrices.affine(wide, 0.0, x, 0.0, high, y), matrix)
+    if matrices.is_affine(matrix):
+        ring, share = shape.cut(edges, (placed[0:2], placed[3:5]))
+    else:
+        ring, share = shape.clipped(edges)
+    return (*rings.bounds(rings.transform(ring, placed)), share) if ring else _GONE
 
 
 def _move_upright(
     boxes: Array, matrix: Matrix, window: tuple[float, float, float, float]
-) -> tuple[Array, Array]:
-    left, top, right, bottom = window
-    seen = np.minimum(np.maximum(boxes, (left, top, left, top)), (right, bottom, right, bottom))
-    sides, seen_sides = boxes[:, 2:] - boxes[:, :2], seen[:, 2:] - seen[:, :2]
-    share = seen_sides[:, 0] * seen_sides[:, 1] / np.maximum(sides[:, 0] * sides[:, 1], 1e-30)
+) -> list[Moved]:
+    west, north, east, south = window
     a, b, c, d, e, f = matrix[:6]
-    corners = seen.reshape(-1, 2, 2) @ np.array([[a, d], [b, e]]) + (c, f)
-    corners.sort(axis=1)
-    return corners.reshape(-1, 4), share
+    moved: list[Moved] = []
+    for left, top, right, bottom in boxes.tolist():
+        area = (right - left) * (bottom - top)
+        left, right = (west if left < west else left), (east if right > east else right)
+        top, bottom = (north if top < north else top), (south if bottom > south else bottom)
+        if left >= right or top >= bottom:
+            moved.append(_GONE)
+            continue
+        share = (right - left) * (bottom - top) / area
+        x0, x1 = a * left + b * top + c, a * right + b * bottom + c
+        y0, y1 = d * left + e * top + f, d * right + e * bottom + f
+        if x0 > x1:
+            x0, x1 = x1, x0
+        moved.append((x0, y0, x1, y1, share) if y0 < y1 else (x0, y1, x1, y0, share))
+    return moved

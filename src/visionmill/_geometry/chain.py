@@ -25,7 +25,9 @@ class Mapping(Protocol):
 
     size: Size
     matrix: Matrix | None  # None if a distortion bends straight lines
-    mirrors: bool
+
+    @property
+    def mirrors(self) -> bool: ...
 
     @property
     def support(self) -> Ring:
@@ -55,9 +57,12 @@ class Chain:
         self.moves = tuple(moves)
         self.size = moves[-1].size if moves else source_size
         warps = [move.matrix for move in moves if isinstance(move, Warp)]
-        product = matrices.compose(*warps) if warps else matrices.IDENTITY
-        self.matrix = product if len(warps) == len(moves) else None
-        self.mirrors = matrices.determinant(product) < 0
+        self._product = matrices.compose(*warps) if warps else matrices.IDENTITY
+        self.matrix = self._product if len(warps) == len(moves) else None
+
+    @property
+    def mirrors(self) -> bool:
+        return matrices.determinant(self._product) < 0
 
     def forward(self, x: Array, y: Array) -> tuple[Array, Array]:
         for move in self._fused:
@@ -69,19 +74,19 @@ class Chain:
             x, y = move.backward(x, y)
         return x, y
 
-    @property
+    @lazy
     def support(self) -> Ring:
         return self._traced[0]
 
     @lazy
     def footprint(self) -> Ring:
-        return self.paddings[0].ring if self._traced[1] else rings.rectangle(0, 0, *self.size)
+        return self.paddings[0].ring if self.paddings else rings.rectangle(0, 0, *self.size)
 
     @lazy
     def paddings(self) -> list[Padding]:
         """Innermost first: paint them in this order."""
         return [
-            Padding(_push(ring, self.moves[at:]), self.moves[at].fill)
+            Padding(_push(ring, self.moves[at:]) if at else self.push(ring), self.moves[at].fill)
             for at, ring in reversed(self._traced[1])
         ]
 
@@ -91,7 +96,7 @@ class Chain:
 
     def push(self, ring: Ring) -> Ring:
         """A ring of the source, in the output's coordinates."""
-        return _push(ring, self.moves)
+        return _push(ring, self.moves) if self.matrix is None else rings.transform(ring, self.matrix)
 
     @lazy
     def _fused(self) -> Sequence[Move]:
@@ -99,16 +104,18 @@ class Chain:
 
     @lazy
     def _traced(self) -> tuple[Ring, list[tuple[int, Ring]]]:
-        return self._trace(rings.rectangle(0, 0, *self.size))
+        return self._trace(rings.rectangle(0.0, 0.0, float(self.size[0]), float(self.size[1])))
 
     def _trace(self, ring: Ring) -> tuple[Ring, list[tuple[int, Ring]]]:
         """Carry a ring back to the source, noting each move whose input did not fill it."""
         padded: list[tuple[int, Ring]] = []
-        for at in reversed(range(len(self.moves))):
-            move = self.moves[at]
-            ring, was_cut = _pull(ring, move, self.moves[at - 1].size if at else self.source_size)
+        moves, at = self.moves, len(self.moves)
+        while at and ring:
+            at -= 1
+            move = moves[at]
+            ring, was_cut = _pull(ring, move, moves[at - 1].size if at else self.source_size)
             if was_cut:
-                if padded and self.moves[padded[-1][0]].fill == move.fill:
+                if padded and moves[padded[-1][0]].fill == move.fill:
                     padded.pop()
                 padded.append((at, ring))
         return (ring if abs(rings.signed_area(ring)) > rings.SLACK else ()), padded
@@ -147,8 +154,6 @@ def local_scale(mapping: Mapping) -> tuple[float, float]:
 
 def _pull(ring: Ring, move: Move, input_size: Size) -> tuple[Ring, bool]:
     """A ring of the move's output, in its input frame and clipped to it."""
-    if not ring:
-        return ring, False
     if isinstance(move, Warp):
         if upright := _pull_upright(ring, move.matrix, input_size):
             return upright
@@ -156,12 +161,11 @@ def _pull(ring: Ring, move: Move, input_size: Size) -> tuple[Ring, bool]:
     else:
         x, y = move.backward(*rings.densify(ring, _FRAME_STEP).T)
         ring, inverse = list(zip(x.tolist(), y.tolist(), strict=True)), matrices.IDENTITY
-    width, height = input_size
     if matrices.is_affine(inverse):
         pulled = rings.transform(ring, inverse)
-        left, top, right, bottom = rings.bounds(pulled)
-        if max(-left, -top, right - width, bottom - height) <= rings.SLACK:
-            return pulled, False
+        inside = rings.within_frame(pulled, input_size)
+        return inside, inside is not pulled
+    width, height = input_size
     # Clipping before the division also drops what lies past a perspective's horizon.
     a, b, c, d, e, f, g, h, i = inverse
     clipped = ring
@@ -187,9 +191,11 @@ def _pull_upright(ring: Ring, matrix: Matrix, input_size: Size) -> tuple[Ring, b
     left, right = (x0, x1) if x0 < x1 else (x1, x0)
     top, bottom = (y0, y1) if y0 < y1 else (y1, y0)
     width, height = input_size
-    was_cut = max(-left, -top, right - width, bottom - height) > rings.SLACK
+    slack = rings.SLACK
+    was_cut = left < -slack or top < -slack or right - width > slack or bottom - height > slack
     if was_cut:
-        left, top, right, bottom = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
+        left, right = (left if left > 0.0 else 0.0), (right if right < width else float(width))
+        top, bottom = (top if top > 0.0 else 0.0), (bottom if bottom < height else float(height))
         if left >= right or top >= bottom:
             return (), True
     return rings.rectangle(left, top, right, bottom), was_cut

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from visionmill._geometry import bare_boxes, rings
-from visionmill._geometry.bare_boxes import BoxRule
+from visionmill._geometry.bare_boxes import Moved
+from visionmill._geometry.superellipses import BoxRule
 from visionmill._geometry.chain import Mapping, move_points
 from visionmill._geometry.matrices import keeps_axes
 from visionmill._geometry.rings import Ring
@@ -26,6 +27,7 @@ NO_PAIRS = (
     "keypoint_pairs (flip_idx in data.yaml), which may be empty if no keypoint has a side"
 )
 _NOTHING = 1e-3  # pixels: a box this thin is only rounding along an edge
+_FLOAT32_ERROR = 0.01  # pixels, in a box's side at most
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def move_instances(
     instances: Instances, mapping: Mapping, rules: LabelRules, covers: Covers = UNCOVERED
 ) -> Instances:
     """The objects that are still seen, whole rows of them, in the output's coordinates."""
-    if not len(instances):
+    if not len(instances.boxes):
         return instances
     if not mapping.support:
         return instances[:0]
@@ -67,22 +69,46 @@ def move_instances(
     ):
         sight = _sight(mapping, covers)
         boxes, share, columns = _move_shapes(instances, mapping, sight, rules.box_rule)
+        moved = np.column_stack([boxes, share]).tolist()
     else:
-        boxes, share = bare_boxes.move_boxes(instances.boxes, mapping, rules.box_rule)
-        if holes := [ring for shape in covers.blanked for ring in shape if ring]:
-            share -= bare_boxes.hidden_share(instances.boxes, holes, mapping.support)
+        moved = bare_boxes.move_boxes(instances.boxes, mapping, rules.box_rule)
+        if covers.blanked and (holes := [r for shape in covers.blanked for r in shape if r]):
+            hidden = bare_boxes.hidden_share(instances.boxes, holes, mapping.support).tolist()
+            moved = [(*row[:4], row[4] - less) for row, less in zip(moved, hidden, strict=True)]
         sight = None
     if instances.keypoints is not None:
         points = move_keypoints(instances.keypoints, mapping, covers, sight)
         swapped = swap_sides(points, instances.keypoint_pairs, mapping)
         is_line = instances._rows_where("shape_type", LINE_TYPES)  # its points have no sides
         columns["keypoints"] = np.where(is_line[:, None, None], points, swapped)
-    boxes = np.minimum(np.maximum(boxes, 0), mapping.size * 2).astype(np.float32)
-    sides = boxes[:, 2:] - boxes[:, :2]
-    large_enough = np.minimum(sides[:, 0], sides[:, 1]) >= max(rules.min_size, _NOTHING)
-    kept = large_enough & (share >= max(rules.min_visible - 1e-6, 1e-6))
-    moved = instances._with(boxes=boxes, **columns)
-    return moved if kept.all() else moved[kept]
+    rows, boxes = _kept(moved, mapping.size, rules)
+    if columns:
+        instances = instances._with(**columns)
+    return instances._reboxed(rows, boxes)
+
+
+def _kept(moved: Sequence[Moved], size: Size, rules: LabelRules) -> tuple[list[int], Array]:
+    """The rows that the rules keep, and their boxes within the frame."""
+    least_side = rules.min_size if rules.min_size > _NOTHING else _NOTHING
+    least_share = rules.min_visible - 1e-6 if rules.min_visible > 2e-6 else 1e-6
+    width, height, sure = float(size[0]), float(size[1]), least_side + _FLOAT32_ERROR
+    rows: list[int] = []
+    corners: list[float] = []
+    for row, (left, top, right, bottom, share) in enumerate(moved):
+        if share >= least_share:
+            left, right = (left if left > 0.0 else 0.0), (width if right > width else right)
+            top, bottom = (top if top > 0.0 else 0.0), (height if bottom > height else bottom)
+            box = left, top, right, bottom
+            if (right - left > sure and bottom - top > sure) or _is_at_least(box, least_side):
+                rows.append(row)
+                corners += box
+    return rows, np.array(corners, np.float32).reshape(-1, 4)
+
+
+def _is_at_least(box: tuple[float, float, float, float], side: float) -> bool:
+    """As it will be stored."""
+    left, top, right, bottom = np.array(box, np.float32)
+    return bool(right - left >= side and bottom - top >= side)
 
 
 def stay_as_they_are(instances: Instances, size: Size, rules: LabelRules) -> bool:

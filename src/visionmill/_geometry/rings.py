@@ -14,6 +14,7 @@ from visionmill._runtime.arrays import Array, Size
 Point: TypeAlias = tuple[float, float]
 Ring: TypeAlias = Sequence[Point]
 HalfPlane: TypeAlias = tuple[float, float, float]  # a x + b y + c >= 0 is inside
+Side: TypeAlias = tuple[HalfPlane, Point, Point]  # of a convex ring, with its start and end
 Window: TypeAlias = tuple[int, int, int, int]  # left, top, right, bottom
 
 # Rounding in a chain of matrices stays far below this many pixels.
@@ -51,7 +52,7 @@ def clip(ring: Ring, plane: HalfPlane) -> Ring:
 
 
 def within_frame(ring: Ring, size: Size) -> Ring:
-    """`clip` by all sides of a frame, for a ring of few points."""
+    """The part of a ring inside a frame; the same object if that is all of it."""
     left, top, right, bottom = bounds(ring)
     width, height = size
     if left < -SLACK:
@@ -150,15 +151,22 @@ def pixel_window(ring: Ring, size: Size) -> Window:
 
 def half_planes(convex: Ring) -> list[HalfPlane]:
     """The half-planes whose intersection is this convex ring, scaled to measure pixels."""
-    turn = 1.0 if signed_area(convex) >= 0 else -1.0
-    planes, (x0, y0) = [], convex[-1]
-    for x, y in convex:
-        length = math.hypot(x - x0, y - y0)
+    return [plane for plane, _, _ in sides(convex)]
+
+
+def sides(convex: Ring) -> list[Side]:
+    """In the order that gives a positive area."""
+    if signed_area(convex) < 0:
+        convex = convex[::-1]
+    found, start = [], convex[-1]
+    for end in convex:
+        (x0, y0), (x1, y1) = start, end
+        length = math.hypot(x1 - x0, y1 - y0)
         if length > 1e-4:  # a shorter edge has no direction to trust
-            a, b = turn * (y0 - y) / length, turn * (x - x0) / length
-            planes.append((a, b, -a * x0 - b * y0))
-        x0, y0 = x, y
-    return planes
+            a, b = (y0 - y1) / length, (x1 - x0) / length
+            found.append(((a, b, -a * x0 - b * y0), start, end))
+        start = end
+    return found
 
 
 def densify(ring: Ring | Array, step: float = _CURVE_STEP) -> Array:

@@ -32,7 +32,7 @@ class Unrendered:
         """into: where the backend may draw; it then returns that very array."""
         sources = self._sources
         try:
-            return cpu.render(self._track, sources, self._view, self._layers)
+            return cpu.render(self._track, sources, self._view, self._layers, into)
         except Exception as error:
             raise about(sources.sample.key, error)  # noqa: B904
         finally:

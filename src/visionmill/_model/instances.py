@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from visionmill._model.shapes import Mask, Polygon
 from visionmill._runtime.arrays import Array, Size, all_read_only, read_only
+from visionmill._runtime.assembling import assembled
 from visionmill._runtime.errors import InputError
 
 # Column: type, a row's shape (None is any length), and what stands for "this row has none".
@@ -23,6 +24,7 @@ _ARRAY_COLUMNS: dict[str, tuple[type, tuple[int | None, ...], float]] = {
     "scores": (np.float32, (), np.nan),
 }
 _SHAPE_COLUMNS = {"polygons": Polygon, "masks": Mask}
+_COLUMNS = (*_ARRAY_COLUMNS, *_SHAPE_COLUMNS)
 # Values of the attribute `shape_type` on objects that have no area. Their points are keypoints.
 LINE_TYPES = ("line", "linestrip", "point", "points")
 
@@ -75,12 +77,7 @@ class Instances:
         if isinstance(rows, Sequence) and not rows:
             rows = slice(0)
         index = np.atleast_1d(np.arange(len(self))[rows])  # type: ignore[index]
-        chosen: dict[str, Any] = {}
-        for name, values in self._columns().items():
-            is_array = name in _ARRAY_COLUMNS
-            chosen[name] = values[index] if is_array else tuple(values[row] for row in index)
-        attributes = {name: read_only(values[index]) for name, values in self.attributes.items()}
-        return self._with(**chosen, attributes=attributes)
+        return self._with(**self._taken(index))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(all_read_only(state))
@@ -90,17 +87,31 @@ class Instances:
 
     def _columns(self) -> dict[str, Any]:
         present = self.__dict__
-        names = (*_ARRAY_COLUMNS, *_SHAPE_COLUMNS)
-        return {name: present[name] for name in names if present[name] is not None}
+        return {name: present[name] for name in _COLUMNS if present[name] is not None}
 
     def _with(self, **columns: Any) -> Instances:
         """A copy with these columns replaced. It skips the checks, so it is for our own results."""
         for values in columns.values():
             if isinstance(values, np.ndarray):
-                values.setflags(write=False)
-        copy = object.__new__(Instances)
-        copy.__dict__.update(self.__dict__, **columns)
-        return copy
+                values.setflags(False)
+        return assembled(Instances, self.__dict__ | columns)
+
+    def _reboxed(self, rows: list[int], boxes: Array) -> Instances:
+        """These rows, in rising order, with new boxes. It skips the checks."""
+        if len(rows) == len(self.boxes):
+            return self._with(boxes=boxes)
+        return self._with(**self._taken(np.array(rows, np.intp), but="boxes"), boxes=boxes)
+
+    def _taken(self, index: Array, but: str = "") -> dict[str, Any]:
+        chosen: dict[str, Any] = {}
+        for name, values in self._columns().items():
+            if name in _SHAPE_COLUMNS:
+                chosen[name] = tuple(values[row] for row in index)
+            elif name != but:
+                chosen[name] = values[index]
+        if self.attributes:
+            chosen["attributes"] = {n: read_only(v[index]) for n, v in self.attributes.items()}
+        return chosen
 
     def _rows_where(self, attribute: str, values: Sequence[Any]) -> Array:
         """True for the rows in which an attribute has one of these values."""
@@ -140,7 +151,8 @@ class Instances:
 
 def concatenate(tables: Sequence[Instances]) -> Instances:
     """All rows of all tables. A column that only some have is filled out for the others."""
-    tables = [table for table in tables if len(table)] or tables[:1]
+    if len(tables) > 1:
+        tables = [table for table in tables if len(table.boxes)] or tables[:1]
     if len(tables) == 1:
         return tables[0]
     merged: dict[str, Any] = {}
@@ -189,15 +201,16 @@ def _attribute(rows: Any) -> Array:
 def _stack(
     name: str, tables: Sequence[Instances], columns: list[Array | None], blank: float | None
 ) -> Array:
-    model = next(values for values in columns if values is not None)
-    dtype = object if blank is None else model.dtype
-    filled = [
-        np.full((len(table), *model.shape[1:]), blank, dtype) if values is None else values
-        for table, values in zip(tables, columns, strict=True)
-    ]
-    if len({values.shape[1:] for values in filled}) > 1:
-        raise InputError(f"the samples to be mixed have {name} of different shapes")
-    return np.concatenate(filled)
+    filled: list[Any] = columns
+    if blanks := [at for at, values in enumerate(columns) if values is None]:
+        model = next(values for values in columns if values is not None)
+        dtype = object if blank is None else model.dtype
+        for at in blanks:
+            filled[at] = np.full((len(tables[at]), *model.shape[1:]), blank, dtype)
+    try:
+        return np.concatenate(filled)
+    except ValueError:
+        raise InputError(f"the samples to be mixed have {name} of different shapes") from None
 
 
 NO_INSTANCES = Instances(boxes=np.zeros((0, 4)), classes=np.zeros(0, np.int64))

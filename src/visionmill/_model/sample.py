@@ -27,6 +27,7 @@ from visionmill._runtime.arrays import (
     read_only,
     within_size_limit,
 )
+from visionmill._runtime.assembling import assembled
 from visionmill._runtime.errors import InputError, UsageError, whole_number
 from visionmill._runtime.lazy import lazy
 
@@ -73,7 +74,7 @@ class View:
             object.__setattr__(self, "depth", self._checked_map("depth", "iuf"))
         self.instances._check_masks(self.size)
 
-    @property
+    @lazy
     def size(self) -> Size:
         """(width, height), known without decoding."""
         if isinstance(self.pixels, np.ndarray):
@@ -103,12 +104,15 @@ class View:
         sensor: Sensor | None = None,
     ) -> View:
         """For our own results, which are right by construction."""
-        view = object.__new__(cls)
-        arrays = {"pixels": pixels, "semantic": semantic, "depth": depth}
-        view.__dict__.update(
-            all_read_only(arrays), instances=instances, camera=camera, sensor=sensor
-        )
-        return view
+        parts = {
+            "pixels": read_only(pixels) if isinstance(pixels, np.ndarray) else pixels,
+            "instances": instances,
+            "semantic": read_only(semantic) if isinstance(semantic, np.ndarray) else semantic,
+            "depth": read_only(depth) if isinstance(depth, np.ndarray) else depth,
+            "camera": camera,
+            "sensor": sensor,
+        }
+        return assembled(cls, parts)
 
     def _with(self, **changes: Any) -> View:
         """Unchecked; every field that is not named is carried over."""
@@ -236,6 +240,10 @@ class Sample:
             names = ", ".join(self.views)
             raise UsageError(f"sample '{self.key}' has views {names}; use sample.views[name]")
         return next(iter(self.views.values()))
+
+    def _with(self, **changes: Any) -> Sample:
+        """Unchecked, so for our own results."""
+        return assembled(Sample, self.__dict__ | changes)
 
     def draw(self, classes: Sequence[str] = (), *, longest_side: int | None = None) -> Array:
         """An RGB uint8 picture of the views, side by side, with labels drawn and RAW developed.
