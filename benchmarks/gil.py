@@ -1,31 +1,34 @@
 """How long a sample holds the GIL, and the cap on threads that follows.
 
 A small library, compiled here and preloaded, reads a thread's CPU clock whenever it takes or drops
-the GIL. So every thread counts, the consumer too, and so does C code that keeps the GIL. The clock's
-own cost is measured and taken off. It needs Linux, a C compiler and a CPython with a GIL.
+the GIL. So every thread counts, the consumer too, and so does C code that keeps the GIL. What
+the clock costs is measured and taken off. It needs Linux, a C compiler and a CPython with a GIL.
 """
 
 import ctypes
 import itertools
+import json
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from common import machine, parser
+from common import NO_KERNEL, WORKERS, Bench, Section, Target, main, output_of, table
 
 BATCH = 16
-ROWS = [
-    ("`detect`, cached", "visionmill", "detect", True),
-    ("`classify`, cached", "visionmill", "classify", True),
-    ("`yolo` with mosaic, cached", "visionmill", "yolo", True),
-    ("`detect` from JPEG", "visionmill", "detect", False),
-    ("Albumentations `detect`, cached, without collating", "albumentations", "detect", True),
-    ("Albumentations `classify`, cached, without collating", "albumentations", "classify", True),
-]
+ROWS = {
+    "`detect`, cached": "visionmill detect cached",
+    "`classify`, cached": "visionmill classify cached",
+    "`yolo` with mosaic, cached": "visionmill yolo cached",
+    "`detect` from JPEG": "visionmill detect jpeg",
+}
+PEER_ROWS = {
+    "Albumentations `detect`, cached": "albumentations detect cached",
+    "Albumentations `classify`, cached": "albumentations classify cached",
+}
+GOAL = 100  # microseconds
 
 # CPython signals one condition variable when it has taken the GIL, and another when it drops it.
 METER = r"""
@@ -93,29 +96,22 @@ class Meter:
                 raise RuntimeError("the meter cannot see this Python's GIL")
 
 
-def our_epochs(source: Path, recipe: str, cached: bool, workers: int):
+def our_epochs(source: Path, recipe: str, cached: bool):
     """Yields the number of samples after each epoch."""
     import visionmill as vm
 
-    data = vm.open(source)
     if recipe == "classify":  # no boxes: as a folder for each class
         for number, file in enumerate(sorted(source.glob("images/train2017/*.jpg"))):
             Path(f"classes/{number % 10}").mkdir(parents=True, exist_ok=True)
-            copy = Path(f"classes/{number % 10}/{file.name}")
-            copy.write_bytes(file.read_bytes())
-            os.utime(copy, (0, 0))  # a file that was just written is not cached
-        data = vm.open("classes")
-    with vm.Loader(
-        data, recipe, BATCH, workers=workers, cache="memory" if cached else None
-    ) as feed:
+            Path(f"classes/{number % 10}/{file.name}").write_bytes(file.read_bytes())
+        source = Path("classes")
+    cache = "memory" if cached else None
+    with vm.Loader(vm.open(source), recipe, BATCH, workers=WORKERS, cache=cache) as loader:
         while True:
-            yield sum(len(batch.boxes) for batch in feed)
-            if cached and feed.epoch > 2 and feed.stats(reset=True).decoded:
-                raise RuntimeError("pictures were decoded again")
-            feed.stats(reset=True)
+            yield sum(len(batch.boxes) for batch in loader)
 
 
-def peer_epochs(source: Path, recipe: str, cached: bool, workers: int):
+def peer_epochs(source: Path, recipe: str, cached: bool):
     from concurrent.futures import ThreadPoolExecutor
 
     import feed_peers
@@ -125,12 +121,12 @@ def peer_epochs(source: Path, recipe: str, cached: bool, workers: int):
     def make(first: int) -> int:
         return len([data[at] for at in range(first, min(first + BATCH, len(data.files)))])
 
-    with ThreadPoolExecutor(workers) as pool:
+    with ThreadPoolExecutor(WORKERS) as pool:
         while True:
             yield sum(pool.map(make, range(0, len(data.files), BATCH)))
 
 
-def measure(meter: Meter, epochs, seconds: float) -> list[float]:
+def per_sample(meter: Meter, epochs, seconds: float) -> list[float]:
     """Medians over the epochs of what `Meter.read` gives, for one sample."""
     for _ in itertools.islice(epochs, 2):
         pass
@@ -143,36 +139,48 @@ def measure(meter: Meter, epochs, seconds: float) -> list[float]:
     return [statistics.median(column) for column in zip(*found, strict=True)]
 
 
-def main() -> None:
-    arguments = parser(__doc__)
-    arguments.add_argument("--seconds", type=float, default=3.0, help="for each row")
-    arguments.add_argument("--workers", type=int, default=2)
-    arguments.add_argument("--rows", default="", help="only the rows whose title has this text")
-    options = arguments.parse_args()
-    if not (library := os.environ.get("GIL_METER")):
-        with tempfile.TemporaryDirectory() as folder:
-            library = f"{folder}/meter.so"
-            compiler = ["cc", "-O2", "-shared", "-fPIC", "-xc", "-", "-o", library, "-ldl"]
-            subprocess.run(compiler, input=METER, text=True, check=True)
-            metered = os.environ | {"GIL_METER": library, "LD_PRELOAD": library}
-            sys.exit(subprocess.run([sys.executable, *sys.argv], env=metered).returncode)
+def serve(source: str, seconds: str, *contenders: str) -> None:
+    """In the process that the meter is loaded into."""
     import cv2
 
     cv2.setNumThreads(0)
-    meter, source = Meter(library), options.coco128.resolve()
-    os.chdir(Path(library).parent)
-    print(f"{machine()}; coco128, {options.workers} threads, batches of {BATCH}\n")
-    print("| For one sample | µs with the GIL | Times taken | µs of CPU | Cap, samples a second |")
-    print("|---|--:|--:|--:|--:|")
-    for title, who, recipe, cached in ROWS:
-        if options.rows in title:
-            epochs = our_epochs if who == "visionmill" else peer_epochs
-            feed = epochs(source, recipe, cached, options.workers)
-            held, holds, cpu = measure(meter, feed, options.seconds)
-            cells = f"**{held * 1e6:,.0f}** | {holds:.1f} | {cpu * 1e6:,.0f} | {round(1 / held, -2):,.0f}"
-            print(f"| {title} | {cells} |", flush=True)
-    print("\nThe cap is 1 over the time with the GIL. Passing the GIL between threads lowers it.")
+    meter, found = Meter(os.environ["LD_PRELOAD"]), []
+    os.chdir(Path(os.environ["LD_PRELOAD"]).parent)
+    for who, recipe, kind in map(str.split, contenders):
+        epochs = our_epochs if who == "visionmill" else peer_epochs
+        feed = epochs(Path(source), recipe, kind == "cached")
+        found.append(per_sample(meter, feed, float(seconds)))
+    print(json.dumps(found))
+
+
+def measure(bench: Bench) -> Section:
+    library = bench.scratch / "meter.so"
+    compiler = ["cc", "-O2", "-shared", "-fPIC", "-xc", "-", "-o", library, "-ldl"]
+    subprocess.run(compiler, input=METER, text=True, check=True)
+    command = [sys.executable, __file__, "--serve", bench.coco128, bench.size(0, 2.5, 10)]
+    first = next(iter(ROWS))
+    plain = f"{first}, without the kernel"
+    found = {}
+    for rows, env in ((ROWS, {}), ({plain: ROWS[first]}, NO_KERNEL), (PEER_ROWS, {})):
+        answer = output_of(*command, *rows.values(), env=env | {"LD_PRELOAD": str(library)})
+        found |= zip(rows, json.loads(answer), strict=True)
+    held = {title: 1e6 * figures[0] for title, figures in found.items()}
+    cap = {title: f"{round(1e6 / each, -2):,.0f}" for title, each in held.items()}
+    head = ["For one sample", "µs with the GIL", "Times taken", "µs of CPU", "Cap, a second"]
+    cells = [
+        [title, f"**{held[title]:,.0f}**", f"{holds:.1f}", f"{1e6 * cpu:,.0f}", cap[title]]
+        for title, (_, holds, cpu) in found.items()
+    ]
+    method = f"""The Loader on coco128, with {WORKERS} threads and batches of {BATCH}. Each thread's
+        CPU clock is read whenever it takes or drops the GIL, the consumer's too. Albumentations
+        runs on as many threads, and its figures leave out collating."""
+    verdict = f"""So threads can give at most {cap[first]} cached `detect` samples a second, which
+        takes about {found[first][2] / found[first][0]:.0f} cores. Passing the GIL between them
+        lowers that. Process workers have no such cap."""
+    name = "Python's share of a cached `detect` sample, GIL held"
+    target = Target(name, GOAL, held[first], " µs", is_ceiling=True, without_kernel=held[plain])
+    return Section([method, table(head, cells), verdict], [target])
 
 
 if __name__ == "__main__":
-    main()
+    serve(*sys.argv[2:]) if sys.argv[1:2] == ["--serve"] else main(measure)

@@ -246,9 +246,9 @@ def test_the_flow_recipes_extra_motion_is_small_beside_the_crop_and_shows_no_pad
     corners, motions = np.array([(0, 0), (96, 64)]), []
     for seed in range(40):
         plan = vm.Recipe.named("flow", size=(96, 64)).plan(pair, seed=seed)
-        shown = plan.invert_points(corners, "second")
+        shown = plan.invert_points(corners, view="second")
         assert (shown > -1e-6).all() and (shown < np.add(size, 1e-6)).all()
-        motions.append(abs(plan.move_points(shown, "first") - corners).max())
+        motions.append(abs(plan.move_points(shown, view="first") - corners).max())
     assert 0.5 < max(motions) < 4
 
 

@@ -148,7 +148,7 @@ def test_real_pairs_match_as_well_as_before(real, name, seeds):
         if judged.sum() < 500:  # a crop of KITTI's sky, or of views that no longer overlap
             continue
         # Before, on the same part of the scene.
-        x, y = plan.invert_points(centres(link.size)[judged], link.source).T
+        x, y = plan.invert_points(centres(link.size)[judged], view=link.source).T
         if key == "disparity" and plan.mirror("left")[0, 0] < 0:
             x = x + link.values[judged] / abs(plan.layers("left")[0].matrix[0, 0])
         before, after = np.nanmedian(pixel_at(errors, x, y)), np.nanmedian(after)
@@ -222,6 +222,6 @@ def test_curved_flow_ends_where_the_plan_takes_its_end(op):
     plan = vm.Recipe([op]).plan(SWIRL, seed=5)
     link = plan.apply(flow_pair(np.tile((7.3, -4.6), (*SIZE[::-1], 1)))).links["flow"]
     starts = centres(SIZE)[link.valid]
-    ends = plan.invert_points(starts + link.values[link.valid], "second")
+    ends = plan.invert_points(starts + link.values[link.valid], view="second")
     assert link.valid.mean() > 0.6
-    assert abs(ends - plan.invert_points(starts, "first") - (7.3, -4.6)).max() < 0.03
+    assert abs(ends - plan.invert_points(starts, view="first") - (7.3, -4.6)).max() < 0.03

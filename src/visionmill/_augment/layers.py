@@ -12,7 +12,13 @@ from visionmill._augment.sources import Sources
 from visionmill._augment.steps import Erase, Filter, Overlay, Region, Track, moves_of
 from visionmill._geometry import rings
 from visionmill._geometry.chain import Chain
-from visionmill._geometry.labels import UNCOVERED, Covers, LabelRules, move_instances, stay_as_they_are
+from visionmill._geometry.labels import (
+    UNCOVERED,
+    Covers,
+    LabelRules,
+    move_instances,
+    stay_as_they_are,
+)
 from visionmill._geometry.moves import Move
 from visionmill._geometry.resample import resample_map
 from visionmill._model.instances import Instances, concatenate

@@ -68,15 +68,15 @@ class Plan:
         """One per source, the sample's own first, with `key`, `matrix`, `support` and `weight`."""
         return layers_of(self._track(view))
 
-    def move_points(self, points: ArrayLike, view: str | None = None) -> Array:
+    def move_points(self, points: ArrayLike, *, view: str | None = None) -> Array:
         """`... x 2` points of the sample, in the output."""
         return move_points(self._track(view).chain, points)
 
-    def invert_points(self, points: ArrayLike, view: str | None = None) -> Array:
+    def invert_points(self, points: ArrayLike, *, view: str | None = None) -> Array:
         """`... x 2` points of the output, in the sample."""
         return move_points(Inverse(self._track(view).chain), points)
 
-    def invert(self, found: Instances, view: str | None = None) -> Instances:
+    def invert(self, found: Instances, *, view: str | None = None) -> Instances:
         """Objects found in the output, in the sample's own coordinates.
 
         They are clipped to where the sample shows; one that lies wholly on padding, or on
@@ -92,7 +92,7 @@ class Plan:
         return move_instances(found, Inverse(chain), rules, Covers(pasted_over=pasted))
 
     def invert_map(
-        self, values: Array, view: str | None = None, *, fill: float | None = None
+        self, values: Array, *, view: str | None = None, fill: float | None = None
     ) -> Array:
         """A predicted `H x W` map (by nearest neighbour) or `H x W x C` scores (interpolated, as
         float32), on the sample's pixels.
@@ -172,7 +172,9 @@ class Plan:
         links = carried_links(sample.links, self._tracks) if sample.links else {}
         labels = labels_of(layers, sources)
         if links:
-            return Sample(sample.key, views, links=links, labels=labels, attributes=sample.attributes)
+            return Sample(
+                sample.key, views, links=links, labels=labels, attributes=sample.attributes
+            )
         return sample._with(views=views, links=links, labels=labels)
 
     def _facing(self, sources: Sources) -> Sources:

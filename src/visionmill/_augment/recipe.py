@@ -16,8 +16,8 @@ from visionmill._augment.op import Op, PixelOp, with_members
 from visionmill._augment.parameters import Parameters
 from visionmill._augment.plan import Plan
 from visionmill._augment.sources import Partners, Sources
-from visionmill._geometry.superellipses import BoxRule
 from visionmill._geometry.labels import LabelRules
+from visionmill._geometry.superellipses import BoxRule
 from visionmill._model.sample import Sample
 from visionmill._runtime.errors import RecipeError, UsageError, excerpt, suggest
 from visionmill._runtime.randomness import derive_key

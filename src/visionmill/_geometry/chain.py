@@ -96,7 +96,9 @@ class Chain:
 
     def push(self, ring: Ring) -> Ring:
         """A ring of the source, in the output's coordinates."""
-        return _push(ring, self.moves) if self.matrix is None else rings.transform(ring, self.matrix)
+        return (
+            _push(ring, self.moves) if self.matrix is None else rings.transform(ring, self.matrix)
+        )
 
     @lazy
     def _fused(self) -> Sequence[Move]:
