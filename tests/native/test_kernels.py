@@ -46,6 +46,10 @@ def bilinear(source, matrix, size):
     return upper * (1 - down) + lower * down
 
 
+def warp(*arguments, **options):
+    kernels.run([kernels.rgb_warp(*arguments, **options)])
+
+
 def frame(width, height):
     return rings.rectangle(0, 0, width, height)
 
@@ -56,7 +60,7 @@ def frame(width, height):
 def test_a_warp_is_bilinear_to_the_nearest_level(sides, matrix, at_end):
     source, out = fenced((*sides[:2], 3), at_end), fenced((*sides[2:], 3), at_end)
     size = out.shape[1::-1]
-    kernels.warp_rgb(source, matrix, frame(*size), out)
+    warp(source, matrix, frame(*size), out)
     assert abs(out - bilinear(source, matrix, size)).max() < 0.54
 
 
@@ -71,7 +75,7 @@ def test_no_matrix_or_ring_takes_a_warp_outside_its_arrays(sides, matrix, ring, 
     source, out = fenced((*sides, 3), at_end), fenced((*sides, 3), at_end)
     source[:] = 7
     for each in (ring, frame(*sides[::-1])):
-        kernels.warp_rgb(source, matrix, each, out, fill=(7, 7, 7))
+        warp(source, matrix, each, out, fill=0x070707)
         assert (out == 7).all()
 
 
@@ -80,11 +84,13 @@ def test_no_matrix_or_ring_takes_a_warp_outside_its_arrays(sides, matrix, ring, 
 @example(matrix=(1, 0, 10.5, 0, 1, 20.5))
 def test_the_padding_lies_where_masks_have_it(matrix):
     ring = rings.transform(frame(150, 120), (*matrix, 0, 0, 1))
+    if matrix[1] or matrix[3]:  # a centre exactly on a slanted edge may go either way
+        ring = [(x + np.pi / 100, y) for x, y in ring]
     white, out = np.full((2, 2, 3), 255, np.uint8), np.full((200, 300, 3), 9, np.uint8)
     inside = rings.rasterise([ring], (300, 200))[:, :, None] > 0
-    kernels.warp_rgb(white, (0,) * 6, ring, out)
+    warp(white, (0,) * 6, ring, out)
     assert (out == np.where(inside, 255, 9)).all()
-    kernels.warp_rgb(white, (0,) * 6, ring, out, fill=(1, 2, 3))
+    warp(white, (0,) * 6, ring, out, fill=0x030201)
     assert (out == np.where(inside, 255, (1, 2, 3))).all()
 
 
@@ -136,5 +142,5 @@ def test_planes_are_warped_coloured_and_given_noise(sides, matrix, at_end):
 )
 def test_pixels_in_other_layouts_are_refused(pixels):
     assert not kernels.takes(pixels)
-    with pytest.raises(ValueError, match="cannot take"):
-        kernels.warp_rgb(pixels, (1, 0, 0, 0, 1, 0), frame(4, 4), np.zeros((4, 4, 3), np.uint8))
+    out = np.zeros((4, 4, 3), np.uint8)
+    assert kernels.rgb_warp(pixels, (1, 0, 0, 0, 1, 0), frame(4, 4), out) is None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import TypeGuard
 
 import cv2
@@ -39,9 +40,25 @@ def render(
     layers: the track's, if they are at hand; their chains need then be traced only once.
     into: memory that may be drawn on. It holds the output only if it is what is returned.
     """
-    if mosaics.involves_raw(track, sources, view):
-        return _render_raw(track, sources, view, layers)
-    return _render(track, sources, view, layers, into)
+    return prepare(track, sources, view, layers, into)()
+
+
+def prepare(
+    track: Track,
+    sources: Sources,
+    view: str,
+    layers: Sequence[Layer] = (),
+    into: Array | None = None,
+) -> Callable[[], Array]:
+    """`render` in two halves, the second with little Python where the kernel does the track.
+
+    Python runs several times slower just after pixels have swept it out of the CPU's caches.
+    """
+    sources.watch.switch("warp")
+    if native := fused.prepare(track, layers, sources, view, into):
+        return native
+    way = _render_raw if mosaics.involves_raw(track, sources, view) else _render
+    return functools.partial(way, track, sources, view, layers)
 
 
 def _render_raw(track: Track, sources: Sources, view: str, layers: Sequence[Layer]) -> Array:
@@ -62,19 +79,10 @@ def _render_raw(track: Track, sources: Sources, view: str, layers: Sequence[Laye
     return apply_filters(image, last)
 
 
-def _render(
-    track: Track,
-    sources: Sources,
-    view: str,
-    layers: Sequence[Layer] = (),
-    into: Array | None = None,
-) -> Array:
+def _render(track: Track, sources: Sources, view: str, layers: Sequence[Layer] = ()) -> Array:
     sources.watch.switch("warp")
-    if not last_stage_start(track.steps):
-        if (image := fused.render(track, layers, sources, view, into)) is not None:
-            return image
-        if direct.suits(track):
-            return direct.render(track, layers or layers_of(track), sources, view)
+    if not last_stage_start(track.steps) and direct.suits(track):
+        return direct.render(track, layers or layers_of(track), sources, view)
     return render_in_stages(track, sources, view)
 
 

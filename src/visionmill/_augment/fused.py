@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,69 +14,83 @@ from visionmill._augment.op import PixelOp, check_partner
 from visionmill._augment.ops.colour import HSV
 from visionmill._augment.painting import fill_values
 from visionmill._augment.sources import Sources, pixels_at_hand, pixels_for
-from visionmill._augment.steps import Filter, Track
+from visionmill._augment.steps import Filter, Overlay, Track
 from visionmill._geometry import matrices
 from visionmill._geometry.chain import Chain
 from visionmill._geometry.halving import reduced
-from visionmill._geometry.moves import Fill
-from visionmill._geometry.resample import draw_natively
+from visionmill._geometry.moves import Fill, Warp
+from visionmill._geometry.resample import native_warp
 from visionmill._native import kernels
 from visionmill._runtime.arrays import Array
 
 
-def render(
+def prepare(
     track: Track, layers: Sequence[Layer], sources: Sources, view: str, into: Array | None
-) -> Array | None:
-    """For a track of one stage. None if it takes more than the kernel does."""
-    chain, filters = track.chain, [step for step in track.steps if isinstance(step, Filter)]
-    last = [filters.pop()] if filters and PixelOp._named(filters[-1].op)._final else []
-    hsv = _as_hsv(filters)
-    if hsv is None or len(chain.paddings) > 1 or not is_collage(track):
+) -> Callable[[], Array] | None:
+    """The call that draws the track; None if it takes more than the kernel does."""
+    if not kernels.are_here() or (colours := _colour_steps(track)) is None:
         return None
-    layers = layers or layers_of(track)
-    seen = [layer for layer in layers if layer._chain.support]
-    if not seen or not all(_is_affine(layer._chain) for layer in seen):
+    (hsv, last), chain, layers = colours, track.chain, layers or layers_of(track)
+    if len(chain.paddings) > 1 or (len(layers) == 1 and hsv is None and _only_copies(chain)):
         return None
-    if not filters and len(layers) == 1 and _only_copies(chain):
-        return None
-    own = pixels_at_hand(sources.view(track, view))
-    shape = *chain.size[::-1], 3
-    fits = into is not None and not last and into.shape == shape and kernels.takes(into)
-    canvas = into if fits and into is not None else np.empty(shape, np.uint8)
-    if not (kernels.takes(own) and kernels.takes(canvas)):
-        return None
-    for layer in layers[1:]:
-        check_partner(track, own, layer.key, pixels_at_hand(sources.view(layer._track, view)))
-    fill: Sequence[int] | None = _levels(chain.paddings[0].fill if chain.paddings else (0,))
-    for layer in seen:
-        image, halved = pixels_for(sources.view(layer._track, view), layer._chain)
-        patch = reduced(image, layer._chain, halved)
-        if not draw_natively(patch, layer._chain, canvas, hsv, fill):
+    own = None
+    for layer in layers:
+        matrix, source = layer._chain.matrix, sources.view(layer._track, view)
+        if matrix is None or not matrices.is_affine(matrix) or source.sensor is not None:
             return None
-        fill = None
+        if own is not None:
+            check_partner(track, own, layer.key, pixels_at_hand(source))
+        elif not kernels.takes(own := pixels_at_hand(source)):
+            return None
+    shape = chain.size[1], chain.size[0], 3
+    if into is None or last or into.shape != shape or into.dtype != np.uint8:
+        into = np.empty(shape, np.uint8)
+    fill: int | None = _packed(chain.paddings[0].fill) if chain.paddings else 0
+    warps = []
+    for layer in layers:
+        if (chain := layer._chain).support:
+            image, halved = pixels_for(sources.view(layer._track, view), chain)
+            if not (warp := native_warp(reduced(image, chain, halved), chain, into, hsv, fill)):
+                return None
+            warps.append(warp)
+            fill = None
+    return functools.partial(_draw, warps, into, last) if warps else None
+
+
+def _draw(warps: list[kernels.RgbWarp], canvas: Array, last: list[Filter]) -> Array:
+    kernels.run(warps)
     return apply_filters(canvas, last) if last else canvas
 
 
-def _as_hsv(filters: list[Filter]) -> kernels.Hsv | None:
-    if not filters:
-        return kernels.SAME_COLOURS
-    if len(filters) > 1 or filters[0].op != HSV.name:
-        return None
-    return hexcone.factors(**filters[0].values)
-
-
-def _is_affine(chain: Chain) -> bool:
-    return chain.matrix is not None and matrices.is_affine(chain.matrix)
+def _colour_steps(track: Track) -> tuple[kernels.Hsv | None, list[Filter]] | None:
+    """An HSV change and a final op, such as `normalize`, if the rest only moves and lays out."""
+    last: list[Filter] = []
+    hsv, mixes = None, False
+    for step in track.steps:
+        if last:
+            return None
+        if type(step) is Warp:
+            continue
+        if type(step) is Overlay and hsv is None:
+            mixes = True
+        elif type(step) is not Filter:
+            return None
+        elif step.op == HSV.name and hsv is None:
+            if (hsv := hexcone.factors(**step.values)) is None:
+                return None
+        elif PixelOp._named(step.op)._final:
+            last.append(step)
+        else:
+            return None
+    return None if mixes and not is_collage(track) else (hsv, last)
 
 
 def _only_copies(chain: Chain) -> bool:
     """Crops, flips and quarter turns, which OpenCV does without sampling."""
-    assert chain.matrix is not None
-    a, b, c, d, e, f = chain.matrix[:6]
+    a, b, c, d, e, f, _, _, _ = chain.matrix or matrices.IDENTITY
     return abs(a) + abs(b) == 1 == abs(d) + abs(e) and c % 1 == 0 == f % 1
 
 
 @functools.lru_cache
-def _levels(fill: Fill) -> list[int]:
-    levels: list[int] = fill_values(fill, np.empty((0, 0, 3), np.uint8)).tolist()
-    return levels
+def _packed(fill: Fill) -> int:
+    return int.from_bytes(fill_values(fill, np.empty((0, 0, 3), np.uint8)).tobytes(), "little")

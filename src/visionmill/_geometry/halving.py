@@ -54,8 +54,11 @@ def halve(image: Array, x: bool = True, y: bool = True) -> Array:
 
 def halvings(mapping: Mapping) -> tuple[int, int]:
     """How often the source is halved along x and along y, so that sampling skips no pixel."""
-    x, y = (max(0, math.ceil(math.log2(ALIASING_SCALE / s))) for s in local_scale(mapping))
-    return x, y
+    x, y = local_scale(mapping)
+    return (
+        0 if x >= ALIASING_SCALE else math.ceil(math.log2(ALIASING_SCALE / x)),
+        0 if y >= ALIASING_SCALE else math.ceil(math.log2(ALIASING_SCALE / y)),
+    )
 
 
 def reduced(image: Array, mapping: Mapping, halved: int = 0) -> Patch:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import cv2
 import numpy as np
@@ -82,10 +82,10 @@ def resample_window(patch: Patch, mapping: Mapping, window: Window, *, nearest: 
     )
 
 
-def draw_natively(
-    patch: Patch, mapping: Mapping, canvas: Array, hsv: kernels.Hsv, fill: Sequence[int] | None
-) -> bool:
-    """Draw an affine mapping's footprint on the whole output; False if the kernel cannot."""
+def native_warp(
+    patch: Patch, mapping: Mapping, canvas: Array, hsv: kernels.Hsv | None, fill: int | None
+) -> kernels.RgbWarp | None:
+    """What draws an affine mapping's footprint on the whole output; None if the kernel cannot."""
     assert mapping.matrix is not None
     pixels, backward, ring = patch.pixels, _backward(patch, mapping.matrix), mapping.footprint
     if matrices.keeps_axes(backward):
@@ -94,10 +94,7 @@ def draw_natively(
         if corners := _whole_corners(pixels, within, (right - left, bottom - top)):
             pixels, origin = _cut(pixels, corners)
             backward = _moved(backward, (0, 0), origin)
-    if not kernels.takes(pixels) or len(ring) > kernels.MOST_CORNERS:
-        return False
-    kernels.warp_rgb(pixels, backward, ring, canvas, hsv, fill)
-    return True
+    return kernels.rgb_warp(pixels, backward, ring, canvas, hsv, fill)
 
 
 def with_rim(pixels: Array) -> Patch:
@@ -149,9 +146,11 @@ def _warp(
 
 
 def _warp_rgb8(pixels: Array, backward: Matrix, size: Size) -> Array:
-    if kernels.takes(pixels) and kernels.takes(out := np.empty((*size[::-1], 3), np.uint8)):
-        kernels.warp_rgb(pixels, backward, rings.rectangle(0, 0, *size), out)
-        return out
+    if kernels.are_here():
+        out = np.empty((size[1], size[0], 3), np.uint8)
+        if warp := kernels.rgb_warp(pixels, backward, rings.rectangle(0, 0, *size), out):
+            kernels.run([warp])
+            return out
     # The needed part gets a fourth band and a rim, each of which halves OpenCV's time.
     needed = rings.bounds(rings.transform(rings.rectangle(0, 0, *size), backward))
     height, width = pixels.shape[:2]
@@ -186,20 +185,22 @@ def _whole_corners(pixels: Array, backward: Matrix, size: Size) -> Window | None
     if not matrices.keeps_axes(backward):
         return None
     a, b, c, d, e, f = backward[:6]
-    x, y = a * size[0] + b * size[1] + c, d * size[0] + e * size[1] + f
-    x0, y0, x1, y1 = corners = round(c), round(f), round(x), round(y)
-    if max(abs(c - x0), abs(f - y0), abs(x - x1), abs(y - y1)) > rings.SLACK:
-        return None
-    if min(corners) < 0 or max(x0, x1) > pixels.shape[1] or max(y0, y1) > pixels.shape[0]:
-        return None
-    return corners
+    exact = c, f, a * size[0] + b * size[1] + c, d * size[0] + e * size[1] + f
+    for value in exact:
+        if (value + rings.SLACK) % 1 > 2 * rings.SLACK:
+            return None
+    x0, y0, x1, y1 = map(round, exact)
+    height, width = pixels.shape[:2]
+    is_inside = 0 <= x0 <= width and 0 <= x1 <= width and 0 <= y0 <= height and 0 <= y1 <= height
+    return (x0, y0, x1, y1) if is_inside else None
 
 
 def _cut(pixels: Array, corners: Window) -> tuple[Array, Size]:
     """The crop and its corner. Resampled alone, it takes no colour from what was cut away."""
     x0, y0, x1, y1 = corners
-    left, top = min(x0, x1), min(y0, y1)
-    return pixels[top : max(y0, y1), left : max(x0, x1)], (left, top)
+    left, right = (x0, x1) if x0 < x1 else (x1, x0)
+    top, bottom = (y0, y1) if y0 < y1 else (y1, y0)
+    return pixels[top:bottom, left:right], (left, top)
 
 
 def _rearranged(crop: Array, corners: Window, size: Size, transposes: bool) -> Array:

@@ -17,18 +17,19 @@ from visionmill._runtime.arrays import Array
 _Ring = Sequence[tuple[float, float]]
 Hsv = tuple[float, float, float]  # degrees up to 60, and the factors of saturation and value
 
-SAME_COLOURS: Hsv = (0.0, 1.0, 1.0)
+_SAME_COLOURS: Hsv = (0.0, 1.0, 1.0)
 MOST_CORNERS = 32
 SPARE_NOISE = 7  # bytes that are read past the end of a row's noise
 LONGEST_SIDE = 1 << 14  # so that places fit 16.16 bits
 _MOST_BYTES = 1 << 31
 
-# The structs of rgb.c and planes.c.
+# The structs of the C files.
 _PICTURE = "P3q"
 _WARP = struct.Struct(f"{_PICTURE * 2}6d3dq")
 _RECOLOURING = struct.Struct(f"{_PICTURE * 2}3d")
 _HALVING = struct.Struct(_PICTURE * 2)
 _VARIANT = struct.Struct(f"{_PICTURE * 5}6d3d6d3qPPq")
+_RINGS = [struct.Struct(f"q{2 * count}d") for count in range(MOST_CORNERS + 1)]
 
 
 class Noise(NamedTuple):
@@ -39,8 +40,19 @@ class Noise(NamedTuple):
     rows: int
 
 
+class RgbWarp(NamedTuple):
+    """A call that is ready to `run`, and the arrays that it points into."""
+
+    job: bytes
+    arrays: tuple[Array, Array]
+
+
+def are_here() -> bool:
+    return _kernels() is not None
+
+
 def why_missing() -> str | None:
-    return None if _kernels() else library.why_missing() or "it needs an x86-64 CPU with AVX2"
+    return None if are_here() else library.why_missing() or "it needs an x86-64 CPU with AVX2"
 
 
 def takes(pixels: Array) -> bool:
@@ -48,30 +60,42 @@ def takes(pixels: Array) -> bool:
     return _kernels() is not None and _is_picture(pixels, 3, 2)
 
 
-def warp_rgb(
+def rgb_warp(
     source: Array,
     backward: Sequence[float],
     ring: _Ring,
     out: Array,
-    hsv: Hsv = SAME_COLOURS,
-    fill: Sequence[int] | None = None,
-) -> None:
-    """Draw on the pixels inside a convex ring. Without a fill, the others stay as they are."""
-    colour = -1 if fill is None else fill[0] | fill[1] << 8 | fill[2] << 16
-    job = _WARP.pack(*_source(source, 3, 2), *_target(out, 3), *backward[:6], *hsv, colour)
-    _loaded().vm_warp_rgb(job, _packed(ring))
+    hsv: Hsv | None = None,
+    fill: int | None = None,
+) -> RgbWarp | None:
+    """What draws on the pixels inside a convex ring; None if the kernel cannot take these.
+
+    fill: for the other pixels, with red in the lowest byte. Without it they stay as they are.
+    """
+    fits = _is_picture(source, 3, 2) and _is_picture(out, 3, 1) and out.flags.writeable
+    if not fits or len(ring) > MOST_CORNERS:
+        return None
+    colours = *(hsv or _SAME_COLOURS), -1 if fill is None else fill
+    job = _WARP.pack(*_fields(source), *_fields(out), *backward[:6], *colours)
+    return RgbWarp(job + _packed(ring), (source, out))
+
+
+def run(warps: Sequence[RgbWarp]) -> None:
+    warp_rgb = _loaded().vm_warp_rgb
+    for warp in warps:
+        warp_rgb(warp.job)
 
 
 def scale_hsv(source: Array, hsv: Hsv) -> Array:
     out = np.empty(source.shape, np.uint8)
-    _loaded().vm_scale_hsv(_RECOLOURING.pack(*_source(source, 3, 1), *_target(out, 3), *hsv))
+    _loaded().vm_scale_hsv(_RECOLOURING.pack(*_checked(source, 3), *_fields(out), *hsv))
     return out
 
 
 def halve_rgb(source: Array, x: bool, y: bool) -> Array:
     height, width = source.shape[:2]
     out = np.empty(((height + y) >> y, (width + x) >> x, 3), np.uint8)
-    _loaded().vm_halve_rgb(_HALVING.pack(*_source(source, 3, 1), *_target(out, 3)))
+    _loaded().vm_halve_rgb(_HALVING.pack(*_checked(source, 3), *_fields(out)))
     return out
 
 
@@ -91,18 +115,20 @@ def warp_planes(
         raise ValueError("the noise does not cover the picture")
     if any(plane.shape != ((height + 1) // 2, (width + 1) // 2) for plane in planes[1:]):
         raise ValueError("the planes are not 4:2:0")
+    if len(ring) > MOST_CORNERS:
+        raise ValueError("the ring has too many corners")
     pictures: list[int] = []
     for source, bands in zip(sources, (2, 4), strict=True):
-        address, columns, paired_rows, stride = _source(source, bands, 1)
+        address, columns, paired_rows, stride = _checked(source, bands)
         if columns < 2:
             raise ValueError("a plane is too narrow to sample")
         pictures += address, columns, paired_rows + 1, stride
     for plane in planes:
-        pictures += _target(plane[:, :, None], 1)
+        pictures += _checked(plane[:, :, None], 1)
     places = np.array(starts, np.int64)
     addresses = bank.ctypes.data, places.ctypes.data
     job = _VARIANT.pack(*pictures, *backward[:6], *colour, *fill, *addresses, rows)
-    _loaded().vm_warp_planes(job, _packed(ring))
+    _loaded().vm_warp_planes(job + _packed(ring))
 
 
 @functools.cache
@@ -122,26 +148,22 @@ def _is_picture(pixels: Array, bands: int, shortest_side: int) -> bool:
     return bool(
         depth == bands == across
         and (between_bands == 1 or bands == 1)
-        and pixels.dtype == np.uint8
+        and pixels.dtype.char == "B"
         and shortest_side <= height <= LONGEST_SIDE
         and shortest_side <= width <= LONGEST_SIDE
         and bands * width <= stride < _MOST_BYTES // height
     )
 
 
-def _source(pixels: Array, bands: int, shortest_side: int) -> tuple[int, int, int, int]:
-    if not _is_picture(pixels, bands, shortest_side):
+def _checked(pixels: Array, bands: int) -> tuple[int, int, int, int]:
+    if not _is_picture(pixels, bands, 1):
         raise ValueError(f"the kernels cannot take {pixels.dtype} pixels of {pixels.shape}")
+    return _fields(pixels)
+
+
+def _fields(pixels: Array) -> tuple[int, int, int, int]:
     return pixels.ctypes.data, pixels.shape[1], len(pixels), pixels.strides[0]
 
 
-def _target(pixels: Array, bands: int) -> tuple[int, int, int, int]:
-    if not pixels.flags.writeable:
-        raise ValueError("the kernels cannot draw on read-only pixels")
-    return _source(pixels, bands, 1)
-
-
 def _packed(ring: _Ring) -> bytes:
-    if len(ring) > MOST_CORNERS:
-        raise ValueError("the ring has too many corners")
-    return struct.pack(f"q{2 * len(ring)}d", len(ring), *itertools.chain.from_iterable(ring))
+    return _RINGS[len(ring)].pack(len(ring), *itertools.chain.from_iterable(ring))

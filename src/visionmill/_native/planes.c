@@ -13,6 +13,7 @@ typedef struct {
     const uint8_t *noise;
     const int64_t *noise_starts; /* where in `noise` each stretch of rows begins */
     int64_t stretch_rows;
+    Ring ring;
 } Variant;
 
 INLINE __m256i four_bytes(const uint8_t *from) {
@@ -92,7 +93,7 @@ INLINE uint8_t *padded_row(const Picture *plane, int y, Span span, int64_t fill)
 }
 
 /* Up to seven bytes are read past a row's noise. */
-AVX2 void vm_warp_planes(const Variant *job, const Ring *ring) {
+AVX2 void vm_warp_planes(const Variant *job) {
     const int width = (int)job->luma.width;
     Outline outline;
     Sampler luma, chroma;
@@ -101,7 +102,7 @@ AVX2 void vm_warp_planes(const Variant *job, const Ring *ring) {
     Affine halved = job->backward;
     halved.c /= 2;
     halved.f /= 2;
-    trace(&outline, ring);
+    trace(&outline, &job->ring);
     prepare(&luma, &job->luma_source, 2, job->backward);
     prepare(&chroma, &job->chroma_source, 4, halved);
     for (int y = 0; y < job->luma.height; y++) {

@@ -99,15 +99,16 @@ typedef struct {
     Affine backward;
     Hsv hsv;
     int64_t fill; /* red in the lowest byte; negative leaves what is outside the ring as it is */
+    Ring ring;
 } Warp;
 
-AVX2 void vm_warp_rgb(const Warp *warp, const Ring *ring) {
+AVX2 void vm_warp_rgb(const Warp *warp) {
     const Picture out = warp->out;
     const int recolours = warp->hsv.degrees || warp->hsv.saturation != 1 || warp->hsv.value != 1;
     Outline outline;
     Sampler sampler;
     Run plain, coloured, solid;
-    trace(&outline, ring);
+    trace(&outline, &warp->ring);
     prepare(&sampler, &warp->source, 3, warp->backward);
     for (int x = 0; x < RUN; x++) memcpy(solid + 3 * x, &warp->fill, 3);
     for (int y = 0; y < out.height; y++) {

@@ -24,7 +24,7 @@ typedef struct {
 
 typedef struct {
     int64_t count;
-    struct { double x, y; } corners[];
+    struct { double x, y; } corners[MOST_CORNERS]; /* only `count` of them are there */
 } Ring;
 
 typedef struct {
