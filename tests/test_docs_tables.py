@@ -1,0 +1,104 @@
+"""The docs' tables of commands, flags, formats and limits say what the code does."""
+
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import typer.main
+
+from visionmill._cli.commands import COMMANDS
+from visionmill._formats import registry
+
+ROOT = Path(__file__).resolve().parents[1]
+UNITS = {"MB": 1 << 20, "GB": 1 << 30, "million": 10**6}
+LIMITS = {
+    "A picture, or any frame": "_runtime.arrays.MAX_PIXELS",
+    "Its side": "_runtime.arrays.MAX_SIDE",
+    "A TIFF picture's": "_codecs.tiff.MAX_SAMPLES",
+    "A picture file": "_codecs.pictures.MAX_PICTURE_BYTES",
+    "One picture's label file": "_formats.source.MAX_LABEL_BYTES",
+    "The same in YOLO": "_formats.yolo.rows.MAX_LABEL_BYTES",
+    "A label file of many": "_formats.source.MAX_DOCUMENT_BYTES",
+    "One record": "_codecs.records.MAX_RECORD_BYTES",
+    "A YAML file": "_codecs.text.MAX_YAML_BYTES",
+    "A flow, disparity": "_codecs.motion.MAX_MAP_BYTES",
+    "A calibration file": "_codecs.calibration.MAX_CALIBRATION_BYTES",
+    "A map file": "_scenes.features._MAX_BYTES",
+    "A `.zip` member": "_runtime.archive.MAX_INFLATION",
+    "A pack's shard": "_jobs.pack.job._MOST_SHARD_MEGABYTES",
+    "A chip's side": "_jobs.chip.settings.MAX_SIZE",
+    "Enlargement": "_scenes.raster._MOST_ENLARGED",
+    "A temporal window's side": "_jobs.windows.settings._MOST_SIDE",
+    "One window in": "_formats.window_arrays.dataset.MAX_WINDOW_BYTES",
+    "An ONNX bundle": "_learn.training.bundle.LARGEST_BUNDLE",
+    "A frozen graph": "_learn.graph_detector._MAX_BYTES",
+    "A `pipeline.config`": "_jobs.external.pipeline.MAX_PIPELINE_BYTES",
+    "An archive": "_learn.tools.archives.MAX_BYTES",
+    "Classes": "_formats.base.MAX_CLASSES",
+    "Keypoints": "_formats.base.MAX_KEYPOINTS",
+    "Variants": "_jobs.augment.job.MAX_VARIANTS",
+    "Ops in": "_augment.recipe.MAX_OPS",
+    "Samples mixed": "_augment.draft.MAX_SOURCES",
+    "Workers": "_runtime.executors.MAX_WORKERS",
+    "TFRecord shards": "_jobs.convert.job.MAX_SHARDS",
+    "Sliding windows": "_jobs.chip.placing._MOST_WINDOWS",
+    "Past frames": "_video.offsets.MAX_PAST",
+    "Frames of a window": "_formats.window_arrays.dataset.MAX_FRAMES",
+    "Records in": "_loading.replay.pool.MAX_SIZE",
+    "Values in": "_codecs.text.MAX_YAML_VALUES",
+    "Files in": "_learn.tools.archives.MAX_MEMBERS",
+    "Folders": "_runtime.storage.base.MAX_FOLDER_DEPTH",
+    "XML": "_codecs.documents.MAX_XML_DEPTH",
+    "YAML": "_codecs.text.MAX_YAML_DEPTH",
+    "Messages in": "_jobs.external.textproto.MAX_DEPTH",
+    "VRT files": "_scenes.members._MAX_VRT_DEPTH",
+}
+
+
+def rows_of(page):
+    lines = re.findall(r"(?m)^\| (.*) \|$", (ROOT / "docs" / page).read_text("utf-8"))
+    return [[cell.strip() for cell in line.split("|")] for line in lines]
+
+
+@pytest.fixture(scope="module")
+def commands():
+    app = typer.Typer()
+    for command in COMMANDS:
+        app.command()(command)
+    return typer.main.get_command(app).commands
+
+
+def test_each_limit_is_the_constant_in_the_code():
+    rows = [row for row in rows_of("limits.md") if len(row) == 2 and row[0] != "What"]
+    for (what, stated), (start, constant) in zip(rows, LIMITS.items(), strict=True):
+        module, _, name = constant.rpartition(".")
+        actual = getattr(import_module(f"visionmill.{module}"), name)
+        number, unit = re.match(r"([\d,]+) ?(\w*)", stated).groups()
+        factor = 1 if name.endswith("MEGABYTES") else UNITS.get(unit, 1)
+        assert what.startswith(start) and int(number.replace(",", "")) * factor == actual, what
+
+
+def test_the_table_has_every_format_and_says_which_are_written():
+    rows = {name: row for row in rows_of("formats.md") for name in re.findall("`(.+?)`", row[0])}
+    for name in [*registry._FORMATS, *registry.LAYOUTS]:
+        assert (rows[name][4] == "`--to`") == registry.can_write(name), name
+
+
+def test_the_table_has_every_command(commands):
+    listed = " ".join(row[0] for row in rows_of("commands.md"))
+    assert set(commands) == set(re.findall(r"`([a-z]+)", listed))
+
+
+def test_the_flags_in_the_docs_exist(commands):
+    flags = {
+        name: {"--help", *(flag for each in command.params for flag in each.opts)}
+        for name, command in commands.items()
+    }
+    pages = {ROOT / "README.md", *ROOT.glob("docs/**/*.md")} - {ROOT / "docs/speed.md"}
+    flag = r"--[a-z][a-z-]*\b"  # other programs' flags, with underscores, do not match
+    for page in pages:
+        text = page.read_text("utf-8")
+        assert set(re.findall(f"`({flag})(?!-)", text)) <= set().union(*flags.values()), page.name
+        for name, rest in re.findall(rf"(?:visionmill |`)({'|'.join(flags)}) ([^`\n]*)", text):
+            assert set(re.findall(flag, rest)) <= flags[name], f"{page.name}: {name} {rest}"
