@@ -25,6 +25,7 @@ from test_loader_windows import Walks
 
 import visionmill as vm
 from visionmill import ops
+from visionmill._loading.memory import free_memory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="processes need Linux")
 PROCESSES = {"executor": "processes", "workers": 2}
@@ -86,18 +87,21 @@ def assert_like_threads(data, recipe, epochs=2, **options):
     return stats
 
 
-@pytest.mark.parametrize("cache", ["memory", "disk"])
-def test_mosaics_are_those_of_threads_and_the_second_epoch_decodes_nothing(cache, tmp_path):
-    data = swatch_folder(tmp_path / "data", 22, sizes=[(400, 300), (200, 320)])
-    recipe = vm.Recipe([*vm.Recipe.named("yolo", size=96).ops, Invert(p=0.5)])
-    if cache == "disk":  # two loaders would fill each other's
-        options = {"cache_dir": tmp_path / "cache"}
-        with vm.Loader(data, recipe, 4, cache=cache, **PROCESSES, **options) as loader:
-            assert rows_of(loader) == rows_of(vm.Loader(data, recipe, 4, cache=None))
-            assert loader.stats().cache_bytes > 0
-        return
-    first, _, third = assert_like_threads(data, recipe, 3, batch_size=4, layout="NCHW")
-    assert first.decoded >= 22 > third.decoded and third.executor == "processes"
+MOSAICS = vm.Recipe([*vm.Recipe.named("yolo", size=96).ops, Invert(p=0.5)])
+
+
+def test_mosaics_are_those_of_threads_and_a_warm_cache_decodes_nothing(tmp_path):
+    data = swatch_folder(tmp_path, 14, sizes=[(400, 300), (200, 320)])
+    first, second = assert_like_threads(data, MOSAICS, batch_size=4, layout="NCHW")
+    assert first.decoded >= 14 > second.decoded and second.executor == "processes"
+
+
+def test_processes_fill_the_disk_cache(tmp_path):
+    data, options = swatch_folder(tmp_path / "data", 9), {"cache_dir": tmp_path / "cache"}
+    with vm.Loader(data, None, 4, cache="disk", **PROCESSES, **options) as loader:
+        found = rows_of(loader)
+    with vm.Loader(data, None, 4, cache="disk", **options) as later:
+        assert found == rows_of(later) and later.stats().decoded == 0
 
 
 def test_all_workers_share_one_cache_and_it_serves_no_edited_file(tmp_path):
@@ -108,7 +112,7 @@ def test_all_workers_share_one_cache_and_it_serves_no_edited_file(tmp_path):
         list(loader)
         loader.stats(reset=True)
         assert dict(rows_of(loader)) == before and loader.stats().decoded == 0
-        assert 24 <= loader.stats().cache_bytes / (320 * 240 * 3) < 28
+        assert 24 <= loader.stats().cache_bytes / (320 * 240 * 3) < 25
         (tmp_path / "images/p05.png").write_bytes(encoded(noise(5, (320, 240))))
         settled(data)
         after = dict(rows_of(loader))
@@ -117,9 +121,9 @@ def test_all_workers_share_one_cache_and_it_serves_no_edited_file(tmp_path):
         assert loader.stats().cache_bytes == 0
 
 
-def test_a_full_cache_changes_no_batch_and_is_reported(tmp_path, monkeypatch):
+def test_a_full_cache_changes_no_batch_and_is_reported(tmp_path):
     data = swatch_folder(tmp_path, 12, sizes=[(320, 240)])
-    share = 1e6 / psutil.virtual_memory().available
+    share = 1e6 / free_memory()
     with vm.Loader(data, None, 4, cache_share=share, **PROCESSES) as loader:
         assert dict(rows_of(loader)) == dict(rows_of(loader))
         assert loader.stats().cache_bytes < 1.2e6 and loader._cache.is_full
@@ -155,13 +159,21 @@ def test_every_kind_of_sample_is_that_of_threads(data, options):
     assert_like_threads(data, vm.Recipe([ops.Affine(shift=0.1)]), batch_size=2, **options)
 
 
+def test_a_picture_that_workers_decode_at_once_is_held_once(tmp_path):
+    data = swatch_folder(tmp_path, 1, sizes=[(1200, 900)])
+    with vm.Loader(data, None, 1, executor="processes", workers=4, epoch_size=8) as loader:
+        list(loader)
+        assert 1 <= loader.stats().cache_bytes / (1200 * 900 * 3) < 1.1
+
+
 def test_a_picture_that_two_pairs_show_is_held_once():
     with vm.Loader(Files(8, (320, 240)), None, 1, executor="processes", workers=1) as loader:
         list(loader)
         assert loader.stats().decoded == 9
+        assert loader.stats().cache_bytes < 10 * 320 * 240 * 3
 
 
-@pytest.mark.parametrize("decoded", [False, True])
+@pytest.mark.parametrize("decoded", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_pack_gives_what_it_gives_threads(decoded, tmp_path):
     swatch_folder(tmp_path / "data", 7, sizes=[(200, 150)])
     vm.pack(tmp_path / "data", tmp_path / "pack", decoded=decoded, workers=1)
@@ -238,7 +250,10 @@ def test_skipped_samples_are_those_of_threads(tmp_path):
     assert first.skipped == 1 and "p02.png" in first.problems[0].message
 
 
-@pytest.mark.parametrize(("mood", "words"), [("killed", "lack of memory"), ("exits", "status 3")])
+@pytest.mark.parametrize(
+    ("mood", "words"),
+    [("killed", "lack of memory"), pytest.param("exits", "status 3", marks=pytest.mark.slow)],
+)
 def test_a_lost_worker_is_an_error_and_the_next_pass_goes_on(mood, words, tmp_path):
     (tmp_path / "6").write_text(mood)
     loader, seen = vm.Loader(Moody(10, tmp_path), None, 1, shuffle=False, **PROCESSES), []
@@ -364,4 +379,8 @@ def test_bench_takes_processes_and_a_plugins_op(tmp_path):
         *("bench", tmp_path / "data", "--recipe", tmp_path / "recipe.yaml", "--seconds", 0),
         *("--plugin", tmp_path / "mine.py", "--executor", "processes"),
     )
-    assert (status, result["cached"]["executor"], result["cached"]["decoded"]) == (0, "processes", 0)
+    assert (status, result["cached"]["executor"], result["cached"]["decoded"]) == (
+        0,
+        "processes",
+        0,
+    )

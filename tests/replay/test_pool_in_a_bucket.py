@@ -13,7 +13,7 @@ SCRIPT = """
 import hashlib, sys, visionmill as vm
 
 data, file, role = sys.argv[1:]
-pool = vm.ReplayPool(vm.open(data), vm.Recipe.named("night", size=256), 24, max_steps=1)
+pool = vm.ReplayPool(vm.open(data), vm.Recipe.named("night", size=256), size=24, max_steps=1)
 
 def step():
     drawn = pool.draw(5)

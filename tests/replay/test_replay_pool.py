@@ -28,7 +28,7 @@ def painted(count):
 
 def pool_of(count=200, size=16, **options):
     recipe = vm.Recipe([vm.ops.Letterbox(size=8, fill=0), vm.ops.HorizontalFlip()])
-    return vm.ReplayPool(painted(count), recipe, size, **{"workers": 0} | options)
+    return vm.ReplayPool(painted(count), recipe, size=size, **{"workers": 0} | options)
 
 
 def step(pool, count=3, stop_at=3):
@@ -150,7 +150,7 @@ def test_wrong_calls_are_named_and_lose_nothing():
 
 def test_pictures_of_several_sizes_keep_their_own():
     samples = [vm.Sample.from_arrays(np.full((n, 9 - n, 3), 255, np.uint8)) for n in (2, 5)]
-    pool = vm.ReplayPool(samples, None, 2)
+    pool = vm.ReplayPool(samples, None, size=2)
     drawn = pool.draw(2)
     pool.put(drawn, images=np.full_like(drawn.images, 0.5))
     assert sorted(pool.draw(2).images.sum(axis=(1, 2, 3))) == [2 * 7 * 1.5, 5 * 4 * 1.5]
@@ -245,7 +245,7 @@ def test_each_mosaic_keeps_its_pattern_through_a_save(tmp_path):
         red, vm.Instances(boxes=[], classes=[]), sensor=vm.Sensor(pattern="RGGB", red_gain=2.0)
     )
     samples = [vm.Sample(str(number), {"image": view}) for number in range(16)]
-    pool = vm.ReplayPool(samples, vm.Recipe([vm.ops.HorizontalFlip()]), 16, workers=0)
+    pool = vm.ReplayPool(samples, vm.Recipe([vm.ops.HorizontalFlip()]), size=16, workers=0)
     pool.save(tmp_path / "pool")
     pool.load(tmp_path / "pool")
     drawn = pool.draw(16)
@@ -263,7 +263,7 @@ def test_samples_that_make_no_batch_of_records_are_named():
         for n in range(16)
     ]
     with pytest.raises(vm.InputError, match="'8' has 3 bands, and those before it 1"):
-        vm.ReplayPool(mixed, None, 16, shuffle=False)
+        vm.ReplayPool(mixed, None, size=16, shuffle=False)
 
 
 def test_a_broken_picture_is_an_error_or_is_counted(tmp_path):
@@ -271,8 +271,8 @@ def test_a_broken_picture_is_an_error_or_is_counted(tmp_path):
     broken.write_bytes(broken.read_bytes()[:-40])
     data = vm.open(tmp_path / "data")
     with pytest.raises(vm.InputError, match=broken.name):
-        vm.ReplayPool(data, None, 6)
-    pool, restored = (vm.ReplayPool(data, None, 6, skip_bad=True) for _ in range(2))
+        vm.ReplayPool(data, None, size=6)
+    pool, restored = (vm.ReplayPool(data, None, size=6, skip_bad=True) for _ in range(2))
     pool.fresh(3)
     pool.save(tmp_path / "pool")
     restored.load(tmp_path / "pool")

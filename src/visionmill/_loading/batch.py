@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import math
 import pickle
@@ -15,22 +14,19 @@ import numpy as np
 from visionmill._augment.plan import Plan
 from visionmill._geometry import rings
 from visionmill._loading import forms
+from visionmill._loading.padding import padded_column, padded_maps
 from visionmill._loading.relabelling import crowd_flags
+from visionmill._loading.sheets import sheet_of, tile_of
 from visionmill._loading.stacking import Layout
-from visionmill._model.developing import for_display
-from visionmill._model.drawing import draw_labels, to_png
+from visionmill._model.drawing import to_png
 from visionmill._model.instances import Instances
 from visionmill._model.links import Camera
 from visionmill._model.sensor import Sensor
 from visionmill._runtime.arrays import Array, Size
-from visionmill._runtime.errors import InputError, UsageError, VisionmillError
+from visionmill._runtime.errors import InputError, UsageError
 from visionmill._runtime.lazy import lazy
 
 PixelType = Literal["float32", "float16", "uint8"]
-_MADE_FROM_ROWS = (
-    *("cameras", "sensors", "label_weights", "keypoints", "oriented_boxes", "track_ids"),
-    *("scores", "crowd", "semantic", "depth"),
-)
 
 
 @dataclass(frozen=True)
@@ -58,6 +54,11 @@ class Row(NamedTuple):
     plan: Plan | None
     camera: Camera | None
     sensor: Sensor | None
+
+    def without_maps(self) -> Row:
+        """Each map is left empty, and still tells its kind and type."""
+        semantic, depth = (m if m is None else m[:0] for m in (self.semantic, self.depth))
+        return self._replace(semantic=semantic, depth=depth)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,7 +96,7 @@ class Batch:
     From the torch backend, pictures and dense maps are tensors on its device.
     """
 
-    _sealed_rows: bytes
+    _sealed_rows: bytes  # these two only from a worker process, and opened when first needed
     _sealed_plans: bytes
     rgb: Array | None = None
     mask: Array | None = None
@@ -113,8 +114,10 @@ class Batch:
         self.images, self.epoch, self._shape, self._name = images, epoch, shape, name
         self.links: dict[str, Links] = {}
         # A batch of nothing but blank rows must still have the kinds of label that others have.
-        semantic, depth = _emptied(model.semantic), _emptied(model.depth)
-        blank = Row("", self._frame, model.instances[:0], {}, semantic, depth, None, None, None)
+        bare = model.without_maps()
+        blank = Row(
+            "", self._frame, model.instances[:0], {}, bare.semantic, bare.depth, None, None, None
+        )
         if any(row.camera for row in (model, *rows) if row):
             blank = blank._replace(camera=Camera(np.eye(3)))  # NaN would reach a masked loss
         self._has_sensors = model.sensor is not None
@@ -224,11 +227,13 @@ class Batch:
     @lazy
     def semantic(self) -> Array | None:
         """`B x H x W`, with the recipe's `ignore_value` where there is no map."""
-        return self._maps([row.semantic for row in self._rows], self._shape.ignore_value)
+        return padded_maps(
+            [row.semantic for row in self._rows], self._frame, self._shape.ignore_value
+        )
 
     @lazy
     def depth(self) -> Array | None:
-        return self._maps([row.depth for row in self._rows], 0)
+        return padded_maps([row.depth for row in self._rows], self._frame, 0)
 
     def masks(self, row: int) -> Array:
         """`objects x H x W` booleans for one row, from each object's mask or polygon.
@@ -256,7 +261,7 @@ class Batch:
 
     def draw(self, *, longest_side: int = 320) -> Array:
         """An RGB uint8 sheet of the valid rows, with their labels drawn."""
-        tiles = [self._tile(at, longest_side) for at in np.flatnonzero(self.valid).tolist()]
+        tiles = [tile_of(self, at, longest_side) for at in np.flatnonzero(self.valid).tolist()]
         return sheet_of(tiles, math.ceil(math.sqrt(max(1, len(tiles)))))
 
     def __repr__(self) -> str:
@@ -278,78 +283,14 @@ class Batch:
         """Whether the number of objects leaves the arrays' shapes alone."""
         return self._shape.max_objects is not None
 
-    def _seal(self) -> None:
-        """For another process, which is to spend no time on what it never asks for."""
-        for view in self.views.values():
-            for name in _MADE_FROM_ROWS:
-                with contextlib.suppress(VisionmillError):  # raised again to whoever asks
-                    getattr(view, name)
-            rows = [
-                row._replace(plan=None, semantic=_emptied(row.semantic), depth=_emptied(row.depth))
-                for row in view._rows
-            ]
-            view._sealed_rows, view._sealed_plans = pickle.dumps(rows), pickle.dumps(view.plans)
-            del view._rows, view.plans, view.instances
-
     def _with_images(self, images: Any) -> Batch:
         changed = copy.copy(self)
         changed.images = images
         return changed
-
-    def _tile(self, at: int, longest_side: int) -> Array:
-        row, names, image = self._rows[at], self._shape.class_names or (), on_host(self.images[at])
-        image = image if self._shape.layout == "NHWC" else image.transpose(1, 2, 0)
-        dtype = np.float32 if image.dtype == np.float16 else image.dtype
-        image = np.ascontiguousarray(image[: row.size[1], : row.size[0]], dtype)
-        image = for_display(image, row.sensor)
-        semantic, depth = (self._map_of(at, kind) for kind in ("semantic", "depth"))
-        return draw_labels(image, row.instances, semantic, depth, names, longest_side)
-
-    def _map_of(self, at: int, kind: str) -> Array | None:
-        own, (width, height) = getattr(self._rows[at], kind), self._rows[at].size
-        is_only_stacked = own is not None and not own.size
-        return on_host(getattr(self, kind)[at, :height, :width]) if is_only_stacked else own
 
     def _column(self, name: str, blank: float) -> Array | None:
         columns = [getattr(table, name) for table in self.instances]
         return None if all(each is None for each in columns) else self._padded(columns, blank)
 
     def _padded(self, columns: Sequence[Array | None], blank: float) -> Array:
-        model = max((each for each in columns if each is not None), key=len)
-        padded = np.full((*self.present.shape, *model.shape[1:]), blank, model.dtype)
-        for key, place, values in zip(self.keys, padded, columns, strict=True):
-            if values is not None and len(values):
-                if values.shape[1:] != model.shape[1:]:
-                    raise InputError(
-                        f"sample '{key}' has another number of keypoints than its batch"
-                    )
-                place[: len(values)] = values
-        return padded
-
-    def _maps(self, maps: Sequence[Array | None], blank: int) -> Array | None:
-        types = {each.dtype for each in maps if each is not None}
-        if not types:
-            return None
-        padded = np.full((len(self), *self._frame[::-1]), blank, np.result_type(*types))
-        for place, values in zip(padded, maps, strict=True):
-            if values is not None:
-                place[: values.shape[0], : values.shape[1]] = values
-        return padded
-
-
-def _emptied(values: Array | None) -> Array | None:
-    return None if values is None else values[:0]
-
-
-def on_host(values: Any) -> Array:
-    """An array, or a tensor on any device, as an array."""
-    return values if isinstance(values, np.ndarray) else np.asarray(values.detach().cpu())
-
-
-def sheet_of(tiles: Sequence[Array], across: int) -> Array:
-    height, width, _ = np.max([(1, 1, 3), *(tile.shape for tile in tiles)], axis=0)
-    sheet = np.zeros((max(1, -(-len(tiles) // across)) * height, across * width, 3), np.uint8)
-    for at, tile in enumerate(tiles):
-        top, left = at // across * height, at % across * width
-        sheet[top : top + tile.shape[0], left : left + tile.shape[1]] = tile
-    return sheet
+        return padded_column(self.keys, columns, self.present.shape[1], blank)

@@ -73,7 +73,9 @@ class SharedCache(MemoryCache):
         return entry[1] if entry and entry[0] == stamp else None
 
     def put(self, index: int, stamp: str, sample: Sample, size: int) -> None:
-        self._store(index, (stamp, sample))
+        with self._locked(_key_of(index)[1]):  # several processes may have decoded it at once
+            if self.get(index, stamp) is None:
+                self._store(index, (stamp, sample))
 
     def forget(self, index: int) -> None:
         self._store(index, None)
@@ -85,8 +87,9 @@ class SharedCache(MemoryCache):
         return None
 
     def share(self, name: str, level: int, picture: Array) -> Array | None:
-        if self._load((name, level)) is None:
-            self._store((name, level), picture)
+        with self._locked(_key_of((name, level))[1]):
+            if self._load((name, level)) is None:
+                self._store((name, level), picture)
         held: Array | None = self._load((name, level))
         return held
 
@@ -177,13 +180,13 @@ class SharedCache(MemoryCache):
             content, at = content[count:], at + count
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        """A lock that ends with the process that holds it."""
-        fcntl.lockf(self.file, fcntl.LOCK_EX)
+    def _locked(self, bucket: int = 0) -> Iterator[None]:
+        """The table's lock, or that of a bucket's writers. It ends with its process."""
+        fcntl.lockf(self.file, fcntl.LOCK_EX, 1, bucket)
         try:
             yield
         finally:
-            fcntl.lockf(self.file, fcntl.LOCK_UN)
+            fcntl.lockf(self.file, fcntl.LOCK_UN, 1, bucket)
 
 
 class _Writer(pickle.Pickler):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import pickle
 import traceback
@@ -10,6 +11,11 @@ from dataclasses import dataclass, field
 from visionmill._loading.batch import Batch
 from visionmill._loading.trace import Trace
 from visionmill._runtime.errors import InputError, VisionmillError
+
+_MADE_FROM_ROWS = (
+    *("cameras", "sensors", "label_weights", "keypoints", "oriented_boxes", "track_ids"),
+    *("scores", "crowd", "semantic", "depth"),
+)
 
 
 @dataclass
@@ -45,6 +51,17 @@ class Reply:
     skipped: list[InputError] = field(default_factory=list)
     warned: list[tuple[str, type[Warning], str, int]] = field(default_factory=list)
     cache_is_full: bool = False
+
+
+def seal(batch: Batch) -> None:
+    """Stack all labels here, and pack away the rows, which most training loops never look at."""
+    for view in batch.views.values():
+        for name in _MADE_FROM_ROWS:
+            with contextlib.suppress(VisionmillError):  # raised again to whoever asks
+                getattr(view, name)
+        rows = [row.without_maps()._replace(plan=None) for row in view._rows]
+        view._sealed_rows, view._sealed_plans = pickle.dumps(rows, 5), pickle.dumps(view.plans, 5)
+        del view._rows, view.plans, view.instances
 
 
 def _sendable(error: BaseException) -> BaseException:

@@ -21,7 +21,7 @@ from visionmill._loading.processes import sending
 from visionmill._loading.processes.cache import SharedCache
 from visionmill._loading.processes.channel import receive, send
 from visionmill._loading.processes.lending import Lender
-from visionmill._loading.processes.replies import Failure, Reply
+from visionmill._loading.processes.replies import Failure, Reply, seal
 from visionmill._loading.tasks import Task, Work
 from visionmill._loading.workers import Workers
 from visionmill._runtime.allocator import keep_freed_memory
@@ -122,6 +122,7 @@ def _serve(work: Work | Failure, channel: socket.socket) -> None:
     def note(message: Any, category: type[Warning], file: str, line: int, *_: Any) -> None:
         warned.append((str(message), category, file, line))
 
+    warnings.simplefilter("always", append=True)  # the first may go with a batch that is discarded
     warnings.showwarning = note  # type: ignore[assignment]
     while True:
         task, returns = pickle.loads(receive(channel)[0])
@@ -148,7 +149,7 @@ def _do(work: Work, task: Task, lender: Lender) -> Reply:
     except BaseException as error:
         return Reply(failure=Failure.of(error))
     try:
-        batch._seal()
+        seal(batch)
     except Exception as error:
         return Reply(failure=Failure.of(_cannot_come_back(error)))
     return Reply(batch, None, job.traces, job.skipped, [], bool(cache and cache.is_full))
