@@ -23,7 +23,7 @@ def seconds_a_turn(pool: vm.ReplayPool, stops: bool, turns: int) -> float:
 def measure(bench: Bench) -> Section:
     sizes, turns = bench.size(((16, 32), 10), ((128, 2_560), 300), ((128, 12_800), 2000))
     data, recipe = vm.open(bench.coco128), vm.Recipe.named("raw", size=128)
-    pools, rows = [vm.ReplayPool(data, recipe, size) for size in sizes], []
+    pools, rows = [vm.ReplayPool(data, recipe, size=size) for size in sizes], []
     for title, stops in (("All records return", False), ("One in 16 is replaced", True)):
         rounds = [[seconds_a_turn(pool, stops, turns) for pool in pools] for _ in range(5)]
         small, large = (statistics.median(each) * 1e6 for each in zip(*rounds, strict=True))

@@ -238,8 +238,8 @@ def test_a_decoder_without_memory_gets_half_the_files(tmp_path, decoded, monkeyp
 def test_a_replay_pool_keeps_its_pictures_on_the_device(device):
     recipe = vm.Recipe.named("night", size=32)
     with (
-        vm.ReplayPool(photos(), recipe, 4, backend="torch", device=device) as pool,
-        vm.ReplayPool(photos(), recipe, 4) as plain,
+        vm.ReplayPool(photos(), recipe, size=4, backend="torch", device=device) as pool,
+        vm.ReplayPool(photos(), recipe, size=4) as plain,
     ):
         drawn, due = pool.draw(3), plain.draw(3)
         assert drawn.torch()["images"].device.type == device
