@@ -33,10 +33,10 @@ typedef struct {
     Bits bits;
     const Codes *codes[3];
     int dc[3], until_restart, restarts;
-    int16_t quantisers[3][128];
+    int16_t quantisers[3][64];
 
     int waiting;
-    int16_t blocks[WAITING * 64];
+    int16_t blocks[WAITING * 64 + 16];
     const int16_t *block_quantisers[WAITING];
     uint8_t *block_places[WAITING];
 
@@ -117,7 +117,7 @@ AVX2 __attribute__((noinline)) static bool draw_mcus(Decoder *d, int row) {
             d->block_quantisers[at] = d->quantisers[component];
             d->block_places[at] = places[block];
             places[block] += component ? 8 : 8 * wide;
-            int16_t *values = d->blocks + 128 * (at >> 1) + 8 * (at & 1);
+            int16_t *values = d->blocks + 64 * at;
             if (!read_block(&bits, d->codes[component], &d->dc[component], values, true))
                 return false;
         }
@@ -211,10 +211,7 @@ AVX2 static bool prepare_tables(Decoder *d) {
         bool is_shared = index && own->dc == own[-1].dc && own->ac == own[-1].ac;
         if (!is_shared && !prepare_codes(&last_codes[index], own)) return false;
         d->codes[index] = is_shared ? d->codes[index - 1] : &last_codes[index];
-        for (int at = 0; at < 64; at++) {
-            int16_t *both = d->quantisers[index] + PLACE[at];
-            both[0] = both[8] = own->quantisers[at];
-        }
+        for (int at = 0; at < 64; at++) d->quantisers[index][at] = own->quantisers[at];
     }
     return true;
 }

@@ -2,23 +2,18 @@
 
 enum {
     PEEK = 11,    /* bits that a look-up sees */
+    MOST_LEAP_BITS = 14, /* three of them and a look-up need no refill */
     ENDS = 128,   /* added to a step that ends with the block's end code */
     TOO_LONG = 64, /* a step that no block has room for */
     CHUNK = 16384,
     MOST_MCU_BYTES = 2048, /* 6 blocks of 64 codes of 31 bits, and a word read ahead */
 };
 
-typedef struct {
-    uint8_t bits, step, first_step, second_step;
-    int16_t first, second;
-} Pair;
+/* What one look-up takes: its bits in the low byte, and the coefficients passed in the high one. */
+typedef uint16_t Leap;
 
 typedef struct {
-    uint8_t bits, step;
-} Leap;
-
-typedef struct {
-    uint16_t short_codes[1 << PEEK]; /* symbol << 8 | length; 0 for a longer code */
+    uint16_t short_codes[1 << PEEK]; /* symbol << 8 | bits with its value; 0 for a longer code */
     int32_t limit[17], offset[17];   /* by length: the first code too large; symbol less code */
     uint8_t stored[16 + 256];        /* as the file has it */
     bool is_ready;
@@ -26,11 +21,12 @@ typedef struct {
 
 typedef struct {
     Code dc, ac;
-    Pair pairs[1 << PEEK];
-    Leap leaps[1 << PEEK];
+    Leap passing[1 << PEEK], keeping[1 << PEEK];
+    uint8_t first_steps[1 << PEEK]; /* to the first of `values` */
+    int16_t values[1 << PEEK][4];
 } Codes;
 
-/* The next `count` bits are at the top of `word`. */
+/* The next `count` bits are at the top of `word`. They always suffice for a look-up. */
 typedef struct {
     uint64_t word;
     const uint8_t *next;
@@ -44,14 +40,6 @@ typedef struct {
     bool is_at_marker;
     uint8_t bytes[CHUNK + 2 * MOST_MCU_BYTES];
 } Stream;
-
-/* Two blocks lie side by side, so a row is 16 values long. */
-static const uint8_t PLACE[64] = {
-    0,  1,  16, 32,  17,  2,  3,   18,  33,  48,  64,  49, 34,  19,  4,   5,
-    20, 35, 50, 65,  80,  96, 81,  66,  51,  36,  21,  6,  7,   22,  37,  52,
-    67, 82, 97, 112, 113, 98, 83,  68,  53,  38,  23,  39, 54,  69,  84,  99,
-    114, 115, 100, 85, 70, 55, 71, 86,  101, 116, 117, 102, 87, 103, 118, 119,
-};
 
 /* The value that the top `size` bits stand for. */
 INLINE int signed_value(uint64_t word, int size) {
@@ -74,36 +62,36 @@ static bool prepare_code(Code *code, const uint8_t *stored, int largest_symbol) 
         code->limit[length] = next + stored[length - 1];
         if (code->limit[length] >= 1 << length) return false;
         for (; next < code->limit[length]; next++, index++) {
-            if (stored[index] > largest_symbol) return false;
+            int symbol = stored[index];
+            if (symbol > largest_symbol) return false;
             if (length > PEEK) continue;
             for (int at = next << (PEEK - length); at < (next + 1) << (PEEK - length); at++)
-                code->short_codes[at] = (uint16_t)(stored[index] << 8 | length);
+                code->short_codes[at] = (uint16_t)(symbol << 8 | (length + (symbol & 15)));
         }
     }
     return code->is_ready = true;
 }
 
-/* What these bits hold: two coefficients with their values, and any number to be passed over. */
-AVX2 static void prepare_steps(Codes *codes, int peeked) {
-    Pair pair = {0, TOO_LONG, 1, 1, 0, 0};
-    Leap leap = {0, TOO_LONG};
+/* What these bits hold: up to four coefficients in a row to keep, and any number to pass. */
+AVX2 static void prepare_leaps(Codes *codes, int peeked) {
     uint64_t word = (uint64_t)peeked << (64 - PEEK);
-    for (int bits = 0, step = 0, values = 0; bits < PEEK && step < 32;) {
+    int first = 0;
+    codes->passing[peeked] = codes->keeping[peeked] = TOO_LONG << 8;
+    memset(codes->values[peeked], 0, sizeof codes->values[peeked]);
+    for (int bits = 0, step = 0, keeps = true; bits < PEEK && step < 32;) {
         int entry = codes->ac.short_codes[word << bits >> (64 - PEEK)];
-        int length = entry & 255, symbol = entry >> 8, size = symbol & 15;
-        if (!length || bits + length > PEEK || bits + length + size > 14) break;
-        bits += length + size;
+        int symbol = entry >> 8, size = symbol & 15;
+        bits += entry & 255;
+        if (!entry || bits - size > PEEK || bits > MOST_LEAP_BITS) break;
         step += ends_block(symbol) ? ENDS : (symbol >> 4) + 1;
-        leap = (Leap){(uint8_t)bits, (uint8_t)step};
-        values += step < ENDS;
-        if (bits > PEEK || values > 2) continue;
-        pair.bits = leap.bits, pair.step = leap.step;
-        if (step >= ENDS) break;
-        pair.second = (int16_t)signed_value(word << (bits - size), size);
-        pair.second_step = leap.step;
-        if (values == 1) pair.first = pair.second, pair.first_step = leap.step;
+        codes->passing[peeked] = (Leap)(step << 8 | bits);
+        if (!first && step < ENDS) first = step;
+        keeps = keeps && bits <= PEEK && (step >= ENDS || step - first < 4);
+        if (keeps) codes->keeping[peeked] = codes->passing[peeked];
+        if (keeps && step < ENDS)
+            codes->values[peeked][step - first] = (int16_t)signed_value(word << (bits - size), size);
     }
-    codes->pairs[peeked] = pair, codes->leaps[peeked] = leap;
+    codes->first_steps[peeked] = (uint8_t)(first ? first : 1);
 }
 
 /* Most files of a dataset have the same codes, so the last ones are kept. */
@@ -112,8 +100,17 @@ AVX2 static bool prepare_codes(Codes *codes, const Component *component) {
         return false;
     if (holds(&codes->ac, component->ac)) return true;
     if (!prepare_code(&codes->ac, component->ac, 255)) return false;
-    for (int peeked = 0; peeked < 1 << PEEK; peeked++) prepare_steps(codes, peeked);
+    for (int peeked = 0; peeked < 1 << PEEK; peeked++) prepare_leaps(codes, peeked);
     return true;
+}
+
+/* To 56 bits or more. */
+INLINE void refill(Bits *bits) {
+    uint64_t more;
+    memcpy(&more, bits->next, 8);
+    bits->word |= __builtin_bswap64(more) >> bits->count;
+    bits->next += (63 - bits->count) >> 3;
+    bits->count |= 56;
 }
 
 static void unstuff(Stream *stream) {
@@ -133,7 +130,9 @@ static void unstuff(Stream *stream) {
 INLINE Bits start_stream(Stream *stream) {
     stream->end = stream->bytes, stream->is_at_marker = false;
     unstuff(stream);
-    return (Bits){0, stream->bytes, 0};
+    Bits bits = {0, stream->bytes, 0};
+    refill(&bits);
+    return bits;
 }
 
 /* Makes it safe to read an MCU, whatever its bits are. False if the data have run out. */
@@ -156,60 +155,58 @@ INLINE bool ends_at(Stream *stream, const Bits *bits, int marker) {
     return big_endian_16(stream->file - 2) == marker;
 }
 
-/* To 56 bits or more. */
-INLINE void refill(Bits *bits) {
-    uint64_t more;
-    memcpy(&more, bits->next, 8);
-    bits->word |= __builtin_bswap64(more) >> bits->count;
-    bits->next += (63 - bits->count) >> 3;
-    bits->count |= 56;
+INLINE void drop(Bits *bits, unsigned entry) {
+    bits->word <<= entry & 63, bits->count -= (uint8_t)entry;
 }
-
-INLINE void drop(Bits *bits, unsigned count) { bits->word <<= count, bits->count -= count; }
 
 /* One symbol and the value after it; -1 for bits that are no code. */
 INLINE int read_symbol(Bits *bits, const Code *code, int *value) {
+    unsigned entry = code->short_codes[bits->word >> (64 - PEEK)];
     refill(bits);
-    int entry = code->short_codes[bits->word >> (64 - PEEK)];
-    int length = entry & 255, symbol = entry >> 8;
     if (__builtin_expect(!entry, 0)) {
-        for (length = PEEK + 1; (int)(bits->word >> (64 - length)) >= code->limit[length];)
-            if (++length > 16) return -1;
-        symbol = code->stored[(int)(bits->word >> (64 - length)) + code->offset[length]];
+        int length = PEEK + 1;
+        for (int each = PEEK + 1; each < 16; each++)
+            length += (int)(bits->word >> (64 - each)) >= code->limit[each];
+        int found = (int)(bits->word >> (64 - length));
+        if (found >= code->limit[length]) return -1;
+        unsigned symbol = code->stored[found + code->offset[length]];
+        entry = symbol << 8 | ((unsigned)length + (symbol & 15));
     }
-    *value = signed_value(bits->word << length, symbol & 15);
-    drop(bits, (unsigned)(length + (symbol & 15)));
-    return symbol;
+    int size = entry >> 8 & 15;
+    *value = signed_value(bits->word << ((entry - (unsigned)size) & 63), size);
+    drop(bits, entry);
+    return (int)(entry >> 8);
 }
 
-/* Into a `block` of zeros; without one, the codes are only checked. False for damage. */
+INLINE void keep(int16_t *block, size_t at, const Codes *codes, size_t peeked) {
+    memcpy(block + at + codes->first_steps[peeked], codes->values[peeked], 8);
+}
+
+/* In zigzag order into a `block` of zeros, of which three more may be written after it. If nothing
+   is kept, the codes are only checked. False for damage. */
 INLINE bool read_block(Bits *bits, const Codes *codes, int *dc, int16_t *block, bool keeps) {
+    const Leap *leaps = keeps ? codes->keeping : codes->passing;
     int value;
     if (read_symbol(bits, &codes->dc, &value) < 0) return false;
     *dc += value;
     if (*dc != (int16_t)*dc) return false;
     if (keeps) block[0] = (int16_t)*dc;
-    for (size_t at = 0;;) {
-        size_t peeked, reached;
+    for (size_t at = 0, reached;;) {
+        size_t peeked = bits->word >> (64 - PEEK);
+        unsigned leap;
         refill(bits);
-#pragma GCC unroll 4
-        for (int turn = 0; turn < 4; turn++) {
-            peeked = bits->word >> (64 - PEEK);
-            const Pair *pair = &codes->pairs[peeked];
-            reached = at + (keeps ? pair->step : codes->leaps[peeked].step);
+        EACH(turn, 3) {
+            leap = leaps[peeked], reached = at + (leap >> 8);
             if (reached >= 63) goto near_the_end;
-            drop(bits, keeps ? pair->bits : codes->leaps[peeked].bits);
-            if (keeps) block[PLACE[at + pair->first_step]] = pair->first;
-            if (keeps) block[PLACE[at + pair->second_step]] = pair->second;
-            at = reached;
+            drop(bits, leap);
+            if (keeps) keep(block, at, codes, peeked);
+            at = reached, peeked = bits->word >> (64 - PEEK);
         }
         continue;
     near_the_end:
         if (reached - ENDS < 63) {
-            const Pair *pair = &codes->pairs[peeked];
-            drop(bits, keeps ? pair->bits : codes->leaps[peeked].bits);
-            if (keeps) block[PLACE[at + pair->first_step]] = pair->first;
-            if (keeps) block[PLACE[at + pair->second_step]] = pair->second;
+            drop(bits, leap);
+            if (keeps) keep(block, at, codes, peeked);
             return true;
         }
         /* A long code; or a full block, after which the bits are another code's. */
@@ -218,7 +215,7 @@ INLINE bool read_block(Bits *bits, const Codes *codes, int *dc, int16_t *block, 
         if (ends_block(symbol)) return true;
         at += (size_t)(symbol >> 4) + 1;
         if (at > 63) return false;
-        if (keeps) block[PLACE[at]] = (int16_t)value;
+        if (keeps) block[at] = (int16_t)value;
         if (at == 63) return true;
     }
 }

@@ -61,6 +61,34 @@ INLINE void transpose(Vector row[8]) {
     }
 }
 
+/* For each place of a block, its turn in the file. */
+static const uint8_t ZIGZAG[8][8] = {
+    {0, 1, 5, 6, 14, 15, 27, 28},     {2, 4, 7, 13, 16, 26, 29, 42},
+    {3, 8, 12, 17, 25, 30, 41, 43},   {9, 11, 18, 24, 31, 40, 44, 53},
+    {10, 19, 23, 32, 39, 45, 52, 54}, {20, 22, 33, 38, 46, 51, 55, 60},
+    {21, 34, 37, 47, 50, 56, 59, 61}, {35, 36, 48, 49, 57, 58, 62, 63},
+};
+
+INLINE short pick(int turn, int part) {
+    return (short)(turn / 8 == part ? 0x0100 + turn % 8 * 0x0202 : -1);
+}
+
+/* Once the loops are unrolled, all but the shuffles is known to the compiler. */
+INLINE void unzigzag(Vector row[8], const Vector parts[8]) {
+    EACH(y, 8) {
+        const uint8_t *turn = ZIGZAG[y];
+        row[y] = all(0);
+        EACH(part, 8) {
+            bool is_needed = false;
+            EACH(x, 8) is_needed |= turn[x] / 8 == part;
+#define PICKS pick(turn[0], part), pick(turn[1], part), pick(turn[2], part), pick(turn[3], part), \
+              pick(turn[4], part), pick(turn[5], part), pick(turn[6], part), pick(turn[7], part)
+            Vector picked = _mm256_shuffle_epi8(parts[part], _mm256_setr_epi16(PICKS, PICKS));
+            if (is_needed) row[y] = _mm256_or_si256(row[y], picked);
+        }
+    }
+}
+
 INLINE void store_two_rows(uint8_t *to, size_t stride, __m128i rows) {
     _mm_storel_epi64((__m128i *)to, rows);
     _mm_storel_epi64((__m128i *)(to + stride), _mm_unpackhi_epi64(rows, rows));
@@ -71,13 +99,16 @@ INLINE void store_two_rows(uint8_t *to, size_t stride, __m128i rows) {
 INLINE bool draw_blocks(
     int16_t *blocks, const int16_t *const quantisers[2], uint8_t *const to[2], size_t stride
 ) {
-    Vector row[8], sizes = all(0);
-    EACH(at, 8) {
-        Vector steps = _mm256_blend_epi32(
-            load(quantisers[0] + 16 * at), load(quantisers[1] + 16 * at), 0xF0);
-        row[at] = _mm256_mullo_epi16(load(blocks + 16 * at), steps);
-        store(blocks + 16 * at, all(0));
+    Vector parts[8], row[8], sizes = all(0);
+    EACH(at, 4) {
+        Vector first = _mm256_mullo_epi16(load(blocks + 16 * at), load(quantisers[0] + 16 * at));
+        Vector second =
+            _mm256_mullo_epi16(load(blocks + 64 + 16 * at), load(quantisers[1] + 16 * at));
+        parts[2 * at] = _mm256_permute2x128_si256(first, second, 0x20);
+        parts[2 * at + 1] = _mm256_permute2x128_si256(first, second, 0x31);
     }
+    EACH(at, 8) store(blocks + 16 * at, all(0));
+    unzigzag(row, parts);
     inverse_dct(row, 11);
     EACH(at, 8) sizes = _mm256_or_si256(sizes, _mm256_abs_epi16(row[at]));
     transpose(row);
