@@ -170,7 +170,7 @@ def test_a_picture_that_two_pairs_show_is_held_once():
     with vm.Loader(Files(8, (320, 240)), None, 1, executor="processes", workers=1) as loader:
         list(loader)
         assert loader.stats().decoded == 9
-        assert loader.stats().cache_bytes < 10 * 320 * 240 * 3
+        assert loader.stats().cache_bytes < (10 * 3 + 8 * 9) * 320 * 240  # and eight flows
 
 
 @pytest.mark.parametrize("decoded", [pytest.param(False, marks=pytest.mark.slow), True])

@@ -49,9 +49,9 @@ class ReplayPool:
         self,
         data: Any,
         recipe: Recipe | str | os.PathLike[str] | None = "raw",
+        *,
         size: int = 128,
         seed: int = 0,
-        *,
         filters: int = 10,
         noise: Noise = "uniform",
         noise_size: int | None = None,
@@ -176,7 +176,7 @@ class ReplayPool:
             group.extend(groups[name])
 
     def close(self) -> None:
-        """End the loader's threads. Further use starts them again."""
+        """End the loader's workers. Further use starts them again."""
         self._loader.close()
 
     def __enter__(self) -> Self:
