@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -120,19 +120,22 @@ def _variants(
     def encoded(pixels: Array) -> bytes:
         return encode_picture(_as_stored(pixels, file_type, picture), file_type, quality)
 
-    if (device := settings.device) is None:
-        for track, sources, labelled in drawn:
-            if may_be_planar and (steps := planar_steps(track)):
-                content = jpeg.encode_planes(planes.render(steps), quality)
-            else:
-                content = encoded(cpu.render(track, sources, MAIN_VIEW))
-            yield labelled._replace(picture=content)
-        return
+    # Python runs several times faster in one stretch than between pictures, which empty the caches.
     while batch := list(itertools.islice(drawn, _VARIANTS_AT_ONCE)):
-        lowered = [lowered_picture(*each[:2], MAIN_VIEW, device.note) for each in batch]
-        pictures = files.made(device, lowered, quality if file_type == "jpeg" else None)
-        for (_, _, labelled), made in zip(batch, pictures, strict=True):
-            yield labelled._replace(picture=made if isinstance(made, bytes) else encoded(made))
+        if (device := settings.device) is None:
+            ways = [planar_steps(track) if may_be_planar else None for track, _, _ in batch]
+            pictures: Iterable[Array | bytes] = (
+                jpeg.encode_planes(planes.render(steps), quality)
+                if steps
+                else cpu.render(track, sources, MAIN_VIEW)
+                for steps, (track, sources, _) in zip(ways, batch, strict=True)
+            )
+        else:
+            lowered = [lowered_picture(*each[:2], MAIN_VIEW, device.note) for each in batch]
+            pictures = files.made(device, lowered, quality if file_type == "jpeg" else None)
+        contents = [made if isinstance(made, bytes) else encoded(made) for made in pictures]
+        for (_, _, labelled), content in zip(batch, contents, strict=True):
+            yield labelled._replace(picture=content)
 
 
 def _drawn(
