@@ -51,6 +51,7 @@ INLINE void sample_luma(const Variant *job, const Sampler *sampler, const uint8_
     __m256 gain = _mm256_set1_ps((float)(job->gain / 64));
     __m256 sigma = _mm256_set1_ps((float)job->sigma), offset = _mm256_set1_ps((float)job->offset);
     for (int at = 0; at < count; at += 8) {
+        look_ahead(sampler, at);
         __m256i fractions = LOAD(sampler->fractions + at);
         __m256i left = within_pairs(
             gather_eight(source, sampler->offsets + at), downwards(fractions));
@@ -69,6 +70,7 @@ INLINE void sample_chroma(const Variant *job, const Sampler *sampler, uint8_t ru
         for (int by = 0; by < 3; by++)
             mix[plane][by] = _mm256_set1_ps((float)(job->chroma[plane][by] / (by < 2 ? 64 : 1)));
     for (int at = 0; at < count; at += 8) {
+        look_ahead(sampler, at);
         __m256 first = _mm256_castsi256_ps(gather_four(source, sampler->offsets + at));
         __m256 second = _mm256_castsi256_ps(gather_four(source, sampler->offsets + at + 2));
         __m256i fractions = LOAD(sampler->fractions + at), down = downwards(fractions);

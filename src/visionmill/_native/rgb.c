@@ -38,6 +38,7 @@ INLINE void sample(const Sampler *sampler, uint8_t *run, int count) {
     const Picture source = *sampler->source;
     for (int at = 0; at < count; at += 8) {
         const int32_t *offsets = sampler->offsets + at;
+        look_ahead(sampler, at);
         __m256i fractions = LOAD(sampler->fractions + at);
         __m256i rgba = _mm256_packus_epi16(
             sample_four(&source, offsets, spread(fractions, 0), spread(fractions, 2)),

@@ -10,7 +10,7 @@
 #define IN_BOTH_HALVES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
 
 /* Rows are done in runs that stay in the first cache. A run is worked on in whole eights. */
-enum { RUN = 256, MOST_CORNERS = 32 };
+enum { RUN = 256, MOST_CORNERS = 32, ROWS_AHEAD = 8 };
 
 typedef struct {
     uint8_t *pixels;
@@ -80,6 +80,7 @@ typedef struct {
     Affine backward;
     const Picture *source;
     int pixel_bytes;
+    int64_t ahead; /* bytes from a pixel's place to that of one some rows below it */
     uint32_t step_x[RUN], step_y[RUN];
     /* Of the last run located: the byte of each pixel's upper left neighbour, and how far right
        (low half) and down (high half) of it the pixel lies, in 32,768ths. */
@@ -91,6 +92,8 @@ INLINE void prepare(Sampler *sampler, const Picture *source, int pixel_bytes, Af
     sampler->backward = backward;
     sampler->source = source;
     sampler->pixel_bytes = pixel_bytes;
+    sampler->ahead = ((int32_t)fixed(ROWS_AHEAD * backward.b) >> 16) * pixel_bytes
+                     + ((int32_t)fixed(ROWS_AHEAD * backward.e) >> 16) * source->stride;
     for (int at = 0; at < RUN; at++) {
         sampler->step_x[at] = fixed(at * backward.a);
         sampler->step_y[at] = fixed(at * backward.d);
@@ -121,6 +124,12 @@ INLINE void locate(Sampler *sampler, int column, int row, int count) {
         __m256i both = _mm256_blend_epi16(x, _mm256_slli_epi32(y, 16), 0xAA);
         STORE(sampler->fractions + at, _mm256_srli_epi16(both, 1));
     }
+}
+
+/* The CPU cannot foresee a slanted walk through the source. A prefetch never faults. */
+INLINE void look_ahead(const Sampler *sampler, int at) {
+    uintptr_t below = (uintptr_t)sampler->source->pixels + sampler->offsets[at] + sampler->ahead;
+    _mm_prefetch((const char *)below, _MM_HINT_T0);
 }
 
 INLINE __m256i eight_bytes(const uint8_t *from) {
