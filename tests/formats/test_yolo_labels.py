@@ -6,7 +6,7 @@ from pytest import approx
 from support import kinds, pair, write
 
 import visionmill as vm
-from visionmill._formats.yolo.labels import to_instances
+from visionmill._formats.yolo.labels import read_instances, to_instances
 from visionmill._formats.yolo.row_kind import RowKind
 from visionmill._formats.yolo.rows import read_rows
 
@@ -144,8 +144,32 @@ WORDS = st.sampled_from(
 )
 def test_any_bytes_give_sound_boxes_or_our_error(content, kind):
     try:
-        table, _ = to_instances(read_rows(content, "f"), kind, (100, 50), None, "f")
+        table, _ = read_instances(content, kind, (100, 50), None, "f")
     except vm.InputError as error:
         assert str(error).startswith("f")
     else:
         assert (table.boxes >= 0).all() and (table.boxes <= (100, 50, 100, 50)).all()
+
+
+SHARES = st.sampled_from(["0", "1", "0.5", ".25", "0.5004", "0.502", "1.0", "1.2.3", "9" * 400, ""])
+ROWS = st.tuples(st.sampled_from(["0", "1", "1.0", "0.5", "2"]), *[SHARES] * 4).map(" ".join)
+TIDY_ROWS = st.sampled_from(["0 0.5 0.5 0.2 0.1", "1 0.5004 0.25 1 0.5", "1 0.1 0.9 0.2 0.200001"])
+
+
+@given(
+    st.lists(TIDY_ROWS | ROWS, max_size=3),
+    st.sampled_from(["\n", "\r\n", "\r", " ", "\n\n", " \n"]),
+    st.sampled_from(["", "\n"]),
+)
+def test_the_short_way_for_plain_boxes_gives_what_the_long_way_gives(rows, between, ending):
+    content = (between.join(rows) + ending).encode()
+
+    def outcome(read):
+        try:
+            table, problems = read(RowKind(), (333, 77), 2, "f")
+        except vm.InputError as error:
+            return str(error)
+        return table.boxes.tolist(), table.classes.tolist(), problems
+
+    short = outcome(lambda *rest: read_instances(content, *rest))
+    assert short == outcome(lambda *rest: to_instances(read_rows(content, "f"), *rest))

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from visionmill._codecs import jpeg, jpeg_native, png, tiff
+from visionmill._codecs.binary import LFS_POINTER
 from visionmill._codecs.jpeg_header import read_header
 from visionmill._runtime.arrays import SIZE_LIMIT, Array, Size, to_8_bits, within_size_limit
 from visionmill._runtime.errors import InputError, RecipeError, VisionmillError
@@ -205,7 +206,7 @@ def _file_type_of_content(content: bytes) -> str:
         return "bmp"
     if content.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
         return "tiff"
-    if content.startswith(b"version https://git-lfs"):
+    if content.startswith(LFS_POINTER):
         raise ValueError("it is a Git LFS pointer, which `git lfs pull` turns into the picture")
     raise ValueError("it is not JPEG, PNG, WebP, BMP or TIFF" if content else "it is empty")
 

@@ -25,6 +25,7 @@ from visionmill._codecs.pictures import EncodedPicture
 from visionmill._model.sample import Encoded
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.errors import OutputError, VisionmillWarning
+from visionmill._runtime.storage import cache_folder
 
 DISK_CACHE_VERSION = 1
 _ALIGNMENT = 64
@@ -35,18 +36,13 @@ _TABLE = """CREATE TABLE IF NOT EXISTS pictures (
     PRIMARY KEY (name, level))"""
 
 
-def default_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA")
-    return Path(home or Path.home() / ".cache", "visionmill")
-
-
 class DiskCache:
     kind = "disk"
     _connection: sqlite3.Connection | None
     _map: mmap.mmap | None
 
     def __init__(self, folder: str | os.PathLike[str] | None, identity: str) -> None:
-        self.folder = Path(folder or default_folder(), f"pixels-v{DISK_CACHE_VERSION}-{identity}")
+        self.folder = Path(folder or cache_folder(), f"pixels-v{DISK_CACHE_VERSION}-{identity}")
         self._file = self.folder / "pixels.bin"
         self.is_full = False
         self.after_fork()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Container, Mapping
-from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -26,6 +25,7 @@ from visionmill._loading.windows import shown_views
 from visionmill._model.instances import Instances
 from visionmill._model.sample import Encoded, Sample, View
 from visionmill._runtime.arrays import Array, Size, read_only
+from visionmill._runtime.assembling import assembled
 from visionmill._runtime.errors import InputError, RecipeError
 from visionmill._runtime.storage import UNSETTLED
 
@@ -119,12 +119,7 @@ class Fetcher:
             digest = DiskCache.name_of(pixels) if len(sample.views) > 1 else None
             wanted = self._level(sample, name, epoch)
             found = cache.shared(digest, wanted) if digest else None
-            width, height = pixels.size
-            if (
-                found is None
-                and cache.is_full
-                and not cache.has_room(3 * width * height >> 2 * wanted)
-            ):
+            if found is None and _is_too_full(cache, pixels.size, wanted):
                 now[name] = self._unkept(pixels, trace)
             elif found is None:
                 image = now[name] = trace.decode(pixels.decode)
@@ -201,6 +196,11 @@ class Fetcher:
         return sizes, sum(epoch >= end for end in self._ends)
 
 
+def _is_too_full(cache: MemoryCache, size: Size, level: int) -> bool:
+    """Whether it has turned a picture away, and has no room for this one as 8-bit RGB either."""
+    return cache.is_full and not cache.has_room(3 * size[0] * size[1] >> 2 * level)
+
+
 def _held_in(
     cache: MemoryCache, digest: str | None, image: Array, wanted: int
 ) -> tuple[Array, int] | None:
@@ -226,7 +226,7 @@ def _halved(image: Array, level: int) -> Array:
 
 def _with_pixels(sample: Sample, pixels: Mapping[str, Array | Encoded]) -> Sample:
     changed = {name: sample.views[name]._with(pixels=each) for name, each in pixels.items()}
-    return replace(sample, views={**sample.views, **changed})
+    return assembled(Sample, vars(sample) | {"views": {**sample.views, **changed}})
 
 
 def _for_one_use(held: Sample, trace: Trace) -> Sample:

@@ -8,7 +8,7 @@ import numpy as np
 
 from visionmill._formats.base import MAX_CLASSES
 from visionmill._formats.yolo.row_kind import GLUED_LENGTHS, RowKind
-from visionmill._formats.yolo.rows import Row, broken
+from visionmill._formats.yolo.rows import Row, broken, plain_box_rows, read_rows
 from visionmill._geometry import rings
 from visionmill._model.instances import NO_INSTANCES, Instances
 from visionmill._model.shapes import Polygon
@@ -21,14 +21,25 @@ _PICTURE_EDGES = ((1, 0, 0), (0, 1, 0), (-1, 0, 1), (0, -1, 1))
 _Box = tuple[float, float, float, float]
 
 
+def read_instances(
+    content: bytes, kind: RowKind, size: Size, class_count: int | None, file: str
+) -> tuple[Instances, list[Problem]]:
+    """`to_instances` of a file's rows, by a short way if they are plain boxes."""
+    numbers, rows = plain_box_rows(content), None
+    if numbers is None:
+        rows = read_rows(content, file)
+        if all(len(row.values) == 5 for row in rows):
+            numbers = [value for row in rows for value in row.values]
+    may_be_plain = not (kind.keypoint_shape or kind.oriented)
+    if may_be_plain and numbers and (plain := _plain_boxes(numbers, size, class_count)):
+        return plain, []
+    return to_instances(rows or read_rows(content, file), kind, size, class_count, file)
+
+
 def to_instances(
     rows: list[Row], kind: RowKind, size: Size, class_count: int | None, file: str
 ) -> tuple[Instances, list[Problem]]:
     """Raises `InputError` for a row that has no one obvious repair."""
-    if not (kind.keypoint_shape or kind.oriented) and (plain := _plain_boxes(rows, class_count)):
-        table = np.array(plain)
-        pixels = (table[:, 1:] * (*size, *size)).astype(np.float32)
-        return NO_INSTANCES._with(boxes=pixels, classes=table[:, 0].astype(np.int64)), []
     problems: list[Problem] = []
     classes, boxes, extras = [], [], []
     for row in rows:
@@ -64,23 +75,21 @@ def to_instances(
     ), problems
 
 
-def _plain_boxes(rows: list[Row], class_count: int | None) -> list[tuple[float, ...]] | None:
-    """Class and corners of each row, if all are boxes that need no word; most files are so."""
-    boxes: list[tuple[float, ...]] = []
-    for _, values in rows:
-        if len(values) != 5:
-            return None
-        index, x, y, width, height = values
+def _plain_boxes(numbers: list[float], size: Size, class_count: int | None) -> Instances | None:
+    """Of five numbers an object. None unless all are boxes that need no word, as most are."""
+    (across, down), limit = size, class_count or MAX_CLASSES
+    corners: list[float] = []
+    for index, x, y, width, height in zip(*[iter(numbers)] * 5, strict=True):
         left, top, right, bottom = x - width / 2, y - height / 2, x + width / 2, y + height / 2
-        if not (
-            index.is_integer()
-            and 0 <= index < (class_count or MAX_CLASSES)
-            and 0 <= left < right <= 1
-            and 0 <= top < bottom <= 1
-        ):
+        if left < 0 or top < 0 or right > 1 or bottom > 1:
+            if max(-left, -top, right - 1, bottom - 1) > _ROUNDING:
+                return None
+            left, top, right, bottom = max(left, 0), max(top, 0), min(right, 1), min(bottom, 1)
+        if not (left < right and top < bottom and 0 <= index < limit and index.is_integer()):
             return None
-        boxes.append((index, left, top, right, bottom))
-    return boxes
+        corners += left * across, top * down, right * across, bottom * down
+    boxes = np.array(corners, np.float32).reshape(-1, 4)
+    return NO_INSTANCES._with(boxes=boxes, classes=np.array(numbers[::5], np.int64))
 
 
 def _check(row: Row, kind: RowKind, class_count: int | None, file: str) -> None:

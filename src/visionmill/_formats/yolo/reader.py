@@ -21,7 +21,7 @@ from visionmill._formats.yolo.discovery import (
     find_config,
     find_names,
 )
-from visionmill._formats.yolo.labels import to_instances
+from visionmill._formats.yolo.labels import read_instances
 from visionmill._formats.yolo.layout import Layout
 from visionmill._formats.yolo.row_kind import RowKind, guess_kind
 from visionmill._formats.yolo.rows import MAX_LABEL_BYTES, Row, read_rows
@@ -110,9 +110,12 @@ class YoloReader:
             if picture.file_type != file_type_of_name(entry.key):
                 cause = f"it is a {picture.file_type.upper()} file under another type's extension"
                 problems.append(warning("wrong-extension", file, cause))
-        rows = read_rows(contents[1], label_file) if entry.labelled else []
-        instances, repairs = to_instances(
-            rows, self._kind, size, len(self._names) or None, label_file
+        instances, repairs = read_instances(
+            contents[1] if entry.labelled else b"",
+            self._kind,
+            size,
+            len(self._names) or None,
+            label_file,
         )
         if self._options.task == "detect":
             instances = NO_INSTANCES._with(boxes=instances.boxes, classes=instances.classes)

@@ -18,6 +18,18 @@ class Row(NamedTuple):
     values: list[float]
 
 
+def plain_box_rows(content: bytes) -> list[float] | None:
+    """The numbers of a file as tools write it: five a line, with one space between them."""
+    words = content.split()
+    layout = content.rstrip().replace(b"\r\n", b"\n").translate(None, b"0123456789.")
+    if len(words) % 5 or layout + b"\n" != b"    \n" * (len(words) // 5):
+        return None
+    try:
+        return list(map(float, words))
+    except ValueError:
+        return None
+
+
 def read_rows(content: bytes, file: str) -> list[Row]:
     rows: list[Row] = []
     try:
