@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 MAX_SOURCES = 256
 _PARTNER_TRIES = 100
 _TRIES_FOR_ANOTHER = 12
+UNUSED = KeyedRandom(b"")  # for an op that draws nothing
 
 
 @dataclass(slots=True)
@@ -34,6 +35,7 @@ class Occasion:
     view: str
     epoch: int
     source_count: int = 1
+    partner_count: int = 0
 
 
 class _Reached(Exception):
@@ -70,7 +72,11 @@ class Draft:
             # Keyed by name, not position, so that adding an op leaves the others' draws alone.
             name = op.name
             number = seen[name] = seen.get(name, 0) + 1
-            self.run(op, keys.of(name, number))
+            if op._is_fixed and op.p == 1 and op.until_epoch is None:  # it needs no key
+                op._draw(self, UNUSED)
+                self._earlier_ops.append(op)
+            else:
+                self.run(op, keys.of(name, number))
         return self
 
     def is_active(self, op: Op) -> bool:
@@ -121,7 +127,7 @@ class Draft:
         occasion.source_count += 1
         if occasion.source_count > MAX_SOURCES:
             raise RecipeError(f"the recipe mixes more than {MAX_SOURCES} samples into one")
-        count = len(occasion.sources.partners)
+        count = occasion.partner_count = occasion.partner_count or len(occasion.sources.partners)
         for tries in range(1, _PARTNER_TRIES + 1):
             key = derive_key(random.key, random.new_seed())
             try:

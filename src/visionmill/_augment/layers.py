@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from visionmill._augment.sources import Sources
-from visionmill._augment.steps import Erase, Filter, Overlay, Region, Track, moves_of
+from visionmill._augment.steps import IN_PLACE, Erase, Filter, Overlay, Region, Track
 from visionmill._geometry import rings
 from visionmill._geometry.chain import Chain
 from visionmill._geometry.labels import (
@@ -70,9 +70,11 @@ def is_collage(track: Track) -> bool:
     """Whether nothing is erased, and other sources are only moved and laid down whole."""
     for step in track.steps:
         if isinstance(step, Overlay):
-            only_moves = len(moves_of(step.track.steps)) == len(step.track.steps)
-            if step.region is not None or step.weight is not None or not only_moves:
+            if step.region is not None or step.weight is not None:
                 return False
+            for inner in step.track.steps:
+                if isinstance(inner, IN_PLACE):
+                    return False
         elif isinstance(step, Erase):
             return False
     return True
@@ -85,12 +87,14 @@ def layers_of(track: Track) -> list[Layer]:
     else:
         return [Layer(track, track.chain)]
     if is_collage(track):
-        tiles = [
-            step.track.then(moves_of(track.steps[at:]))
-            for at, step in enumerate(track.steps)
-            if isinstance(step, Overlay)
-        ]
-        return [Layer(each, each.chain) for each in (track, *tiles)]
+        layers, later = [], list[Move]()
+        for step in reversed(track.steps):
+            if isinstance(step, Overlay):
+                tile = step.track.then(later)
+                layers.append(Layer(tile, tile.chain))
+            elif not isinstance(step, IN_PLACE):
+                later.insert(0, step)
+        return [Layer(track, track.chain), *reversed(layers)]
     layers = [Layer(track, Chain(track.source_size, ()))]
     for step in track.steps:
         if isinstance(step, Erase):

@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Self
 import numpy as np
 from pydantic import Field
 
-from visionmill._augment.draft import Draft
+from visionmill._augment.draft import UNUSED, Draft
 from visionmill._augment.kinds import DRAWN_INTEGER, DRAWN_NUMBER, Share
 from visionmill._augment.parameters import Parameters
 from visionmill._augment.steps import Filter, Track
@@ -36,8 +36,12 @@ class Op(Parameters):
     per_view: bool = False
     until_epoch: Annotated[int, Field(ge=0)] | None = None
 
+    # Its steps follow from the frame's size alone. A subclass must say so again.
+    _is_fixed: ClassVar[bool] = False
+
     def __init_subclass__(cls, *, abstract: bool = False, **options: Any) -> None:
         super().__init_subclass__(**options)
+        cls._is_fixed = cls.__dict__.get("_is_fixed", False)
         if "name" not in cls.__dict__:
             cls.name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", cls.__name__)
             cls.name = cls.name.lower()
@@ -97,20 +101,26 @@ class GeometricOp(Op, abstract=True):
         raise RecipeError(f"{type(self).__name__} must define warp(self, size, random)")
 
     def _draw(self, draft: Draft, random: KeyedRandom) -> None:
-        drawn = self.warp(draft.size, random)
+        size = draft.size
+        draft.add(self._fixed_warp(size) if self._is_fixed else self._warp(size, random))
+
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 - ops are small
+    def _fixed_warp(self, size: Size) -> Warp:
+        return self._warp(size, UNUSED)
+
+    def _warp(self, size: Size, random: KeyedRandom) -> Warp:
+        drawn = self.warp(size, random)
         try:
             matrix, (width, height) = drawn
             if len(matrix) != 9:
                 values = np.ravel(matrix).astype(float).tolist()
-                matrix = (
-                    matrices.affine(*values) if len(values) == 6 else _in_front(values, draft.size)
-                )
+                matrix = matrices.affine(*values) if len(values) == 6 else _in_front(values, size)
         except (TypeError, ValueError):
             raise RecipeError(f"{self.name}: warp must return (matrix, (width, height))") from None
         sound = len(matrix) == 9 and 1e-12 < abs(matrices.determinant(matrix)) < 1e12
         if not sound or width < 1 or height < 1:
             raise RecipeError(f"{self.name} drew a warp that cannot be undone, or an empty frame")
-        draft.add(Warp(matrix, (int(width), int(height)), self.__dict__.get("fill", BLACK)))
+        return Warp(matrix, (int(width), int(height)), self.__dict__.get("fill", BLACK))
 
 
 class PixelOp(Op, abstract=True):

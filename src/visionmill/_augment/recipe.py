@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from collections.abc import Iterable
+from operator import index
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -15,7 +15,7 @@ from visionmill._augment.kinds import Share
 from visionmill._augment.op import Op, PixelOp, with_members
 from visionmill._augment.parameters import Parameters
 from visionmill._augment.plan import Plan
-from visionmill._augment.sources import Partners, Sources
+from visionmill._augment.sources import Partners, Sources, pixels_at_hand
 from visionmill._geometry.labels import LabelRules
 from visionmill._geometry.superellipses import BoxRule
 from visionmill._model.sample import Sample
@@ -65,6 +65,7 @@ class Recipe:
         self._rules = LabelRules(**vars(settings))
         self._all_ops = list(with_members(self._ops))
         self._suited_shapes: set[tuple[object, ...]] = set()
+        self._suited_forms: set[tuple[object, int]] = set()
         if len(self._all_ops) > MAX_OPS:
             raise RecipeError(f"a recipe may have at most {MAX_OPS} ops")
         pixel_ops = [op for op in self._all_ops if isinstance(op, PixelOp)]
@@ -149,12 +150,20 @@ class Recipe:
     def _check_fit(self, sample: Sample) -> None:
         """Every op is checked, drawn or not, so that a misfit shows on the first call."""
         for view in sample.views.values():
-            sensing.check_view(self._pixel_ops, self._all_ops, view, sample.key)
+            like = pixels_at_hand(view)
+            form = like.dtype, like.shape[2]
+            if view.sensor is not None or form not in self._suited_forms:
+                sensing.check_view(self._pixel_ops, self._all_ops, view, sample.key)
+                if view.sensor is None and like.dtype.kind == "u":  # floats differ in range too
+                    self._suited_forms.add(form)
 
     def _plan(self, sources: Sources, seed: int | None, epoch: int, variant: int) -> Plan:
         try:
-            numbers = map(operator.index, (0 if seed is None else seed, epoch, variant))
-            key = os.urandom(16) if seed is None else derive_key(sources.sample.key, *numbers)
+            key = (
+                os.urandom(16)
+                if seed is None
+                else derive_key(sources.sample.key, index(seed), index(epoch), index(variant))
+            )
         except TypeError:
             raise UsageError("seed, epoch and variant must be whole numbers") from None
         sample = sources.sample
@@ -172,10 +181,9 @@ class Recipe:
         return plan
 
     def _drawn(self, sources: Sources, key: bytes, epoch: int) -> Plan:
-        tracks = {
-            name: Draft(Occasion(sources, name, epoch), key).run_recipe(self._ops).track
-            for name in sources.sample.views
-        }
+        tracks = {}
+        for name in sources.sample.views:
+            tracks[name] = Draft(Occasion(sources, name, epoch), key).run_recipe(self._ops).track
         return Plan(tracks, self._rules)
 
 

@@ -54,8 +54,11 @@ def move_boxes(boxes: Array, mapping: Mapping, rule: BoxRule) -> list[Moved]:
         if rings.is_upright_rectangle(support):
             return _move_upright(boxes, matrix, rings.bounds(support))
         rule = "corners"
-    shape, sides = SHAPES[rule], rings.sides(support)
-    limits = [(*side[0], abs(side[0][0]), abs(side[0][1]), side) for side in sides]
+    shape = SHAPES[rule]
+    limits = []
+    for side in rings.sides(support):
+        across, down, offset = side[0]
+        limits.append((across, down, offset, abs(across), abs(down), side))
     a, b, c, d, e, f = matrix[:6]
     is_affine, q, root = matrices.is_affine(matrix), shape.reach, 1 / shape.reach
     aq, bq, dq, eq = abs(a) ** q, abs(b) ** q, abs(d) ** q, abs(e) ** q

@@ -85,10 +85,11 @@ class Chain:
     @lazy
     def paddings(self) -> list[Padding]:
         """Innermost first: paint them in this order."""
-        return [
-            Padding(_push(ring, self.moves[at:]) if at else self.push(ring), self.moves[at].fill)
-            for at, ring in reversed(self._traced[1])
-        ]
+        found = []
+        for at, ring in reversed(self._traced[1]):
+            pushed = _push(ring, self.moves[at:]) if at else self.push(ring)
+            found.append(Padding(pushed, self.moves[at].fill))
+        return found
 
     def pull_back(self, ring: Ring) -> Ring:
         """The part of the source that lands inside a ring of the output."""
@@ -114,13 +115,35 @@ class Chain:
         moves, at = self.moves, len(self.moves)
         while at and ring:
             at -= 1
-            move = moves[at]
-            ring, was_cut = _pull(ring, move, moves[at - 1].size if at else self.source_size)
+            move, frame = moves[at], moves[at - 1].size if at else self.source_size
+            if not isinstance(move, Warp):
+                ring, was_cut = _pull(_pulled_along(ring, move), matrices.IDENTITY, frame)
+            elif upright := _pull_upright(ring, move.matrix, frame):
+                ring, was_cut = upright
+            elif at == 1 and self._first_cut_implies(move):
+                ring, was_cut = rings.transform(ring, matrices.invert(move.matrix)), False
+            else:
+                ring, was_cut = _pull(ring, matrices.invert(move.matrix), frame)
             if was_cut:
                 if padded and moves[padded[-1][0]].fill == move.fill:
                     padded.pop()
                 padded.append((at, ring))
         return (ring if abs(rings.signed_area(ring)) > rings.SLACK else ()), padded
+
+    def _first_cut_implies(self, second: Warp) -> bool:
+        """Whether the source lies whole in the first move's frame, with the same fill around it."""
+        first = self.moves[0]
+        if not (isinstance(first, Warp) and first.fill == second.fill):
+            return False
+        a, b, c, d, e, f, g, h, i = first.matrix
+        (width, height), (right, bottom) = self.source_size, first.size
+        return (
+            not (b or d or g or h)
+            and i == 1.0
+            and 0.0 <= c <= a * width + c <= right + rings.SLACK
+            and 0.0 <= f <= e * height + f <= bottom + rings.SLACK
+            and matrices.is_affine(second.matrix)
+        )
 
 
 class Inverse:
@@ -154,15 +177,13 @@ def local_scale(mapping: Mapping) -> tuple[float, float]:
     return math.dist(west, east) / (2 * reach[0]), math.dist(north, south) / (2 * reach[1])
 
 
-def _pull(ring: Ring, move: Move, input_size: Size) -> tuple[Ring, bool]:
-    """A ring of the move's output, in its input frame and clipped to it."""
-    if isinstance(move, Warp):
-        if upright := _pull_upright(ring, move.matrix, input_size):
-            return upright
-        inverse = matrices.invert(move.matrix)
-    else:
-        x, y = move.backward(*rings.densify(ring, _FRAME_STEP).T)
-        ring, inverse = list(zip(x.tolist(), y.tolist(), strict=True)), matrices.IDENTITY
+def _pulled_along(ring: Ring, distortion: Move) -> Ring:
+    x, y = distortion.backward(*rings.densify(ring, _FRAME_STEP).T)
+    return list(zip(x.tolist(), y.tolist(), strict=True))
+
+
+def _pull(ring: Ring, inverse: Matrix, input_size: Size) -> tuple[Ring, bool]:
+    """A ring of a move's output, in its input frame and clipped to it; and whether that cut it."""
     if matrices.is_affine(inverse):
         pulled = rings.transform(ring, inverse)
         inside = rings.within_frame(pulled, input_size)
@@ -200,14 +221,20 @@ def _pull_upright(ring: Ring, matrix: Matrix, input_size: Size) -> tuple[Ring, b
         top, bottom = (top if top > 0.0 else 0.0), (bottom if bottom < height else float(height))
         if left >= right or top >= bottom:
             return (), True
-    return rings.rectangle(left, top, right, bottom), was_cut
+    return ((left, top), (right, top), (right, bottom), (left, bottom)), was_cut
 
 
 def _push(ring: Ring, moves: Sequence[Move]) -> Ring:
+    warps: list[Matrix] = []
     for move in moves:
         if isinstance(move, Warp):
-            ring = rings.transform(ring, move.matrix)
+            warps.append(move.matrix)
         elif ring:
+            ring, warps = _through(ring, warps), []
             x, y = move.forward(*rings.densify(ring, _FRAME_STEP).T)
             ring = list(zip(x.tolist(), y.tolist(), strict=True))
-    return ring
+    return _through(ring, warps)
+
+
+def _through(ring: Ring, warps: list[Matrix]) -> Ring:
+    return rings.transform(ring, matrices.compose(*warps)) if warps else ring

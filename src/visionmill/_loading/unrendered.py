@@ -24,6 +24,8 @@ class Unrendered:
         self._track, self._sources, self._view, self._layers = track, sources, view, layers
         self.size = width, height = track.chain.size
         self.form: tuple[tuple[int, ...], np.dtype[Any]] | None = None
+        for layer in layers:
+            _ = layer._chain.footprint  # traced now, while that code is in the processor's cache
         if keeps_type:
             like = pixels_at_hand(sources.sample.views[view])
             self.form = (height, width, like.shape[2]), like.dtype

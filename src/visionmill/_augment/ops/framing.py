@@ -39,6 +39,8 @@ class CenterCrop(GeometricOp):
     size: FrameSize
     fill: FillColour = (0,)
 
+    _is_fixed = True
+
     def warp(self, size: Size, random: KeyedRandom) -> Warping:
         x, y = (int((have - want) / 2) for have, want in zip(size, self.size, strict=True))
         return translation(-x, -y), self.size
@@ -51,6 +53,8 @@ class Crop(GeometricOp):
     x: Annotated[int, Field(ge=0, le=10**6)] = 0
     y: Annotated[int, Field(ge=0, le=10**6)] = 0
     fill: FillColour = (0,)
+
+    _is_fixed = True
 
     def warp(self, size: Size, random: KeyedRandom) -> Warping:
         return translation(-self.x, -self.y), self.size
@@ -153,6 +157,8 @@ class Resize(GeometricOp):
 
     size: FrameSize
 
+    _is_fixed = True
+
     def warp(self, size: Size, random: KeyedRandom) -> Warping:
         return stretch((0, 0, *size), self.size)
 
@@ -162,6 +168,8 @@ class LongestSide(GeometricOp):
 
     size: Side
 
+    _is_fixed = True
+
     def warp(self, size: Size, random: KeyedRandom) -> Warping:
         return stretch((0, 0, *size), scaled(size, self.size / max(size)))
 
@@ -170,6 +178,8 @@ class ShortestSide(GeometricOp):
     """Scale so that the shorter side is `size`."""
 
     size: Side
+
+    _is_fixed = True
 
     def warp(self, size: Size, random: KeyedRandom) -> Warping:
         return stretch((0, 0, *size), scaled(size, self.size / min(size)))
@@ -190,6 +200,8 @@ class Letterbox(GeometricOp):
     size: FrameSize
     enlarge: bool = True
     fill: FillColour = (114,)
+
+    _is_fixed = True
 
     def warp(self, size: Size, random: KeyedRandom) -> Warping:
         scale = min(self.size[0] / size[0], self.size[1] / size[1])

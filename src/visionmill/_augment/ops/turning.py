@@ -40,6 +40,8 @@ class HorizontalFlip(GeometricOp):
 
     p: Share = 0.5
 
+    _is_fixed = True
+
     def warp(self, size: Size, random: KeyedRandom) -> Warping:
         return affine(-1, 0, size[0], 0, 1, 0), size
 
@@ -49,6 +51,8 @@ class VerticalFlip(GeometricOp):
 
     p: Share = 0.5
 
+    _is_fixed = True
+
     def warp(self, size: Size, random: KeyedRandom) -> Warping:
         return affine(1, 0, 0, 0, -1, size[1]), size
 
@@ -57,6 +61,8 @@ class Transpose(GeometricOp):
     """Exchange rows and columns."""
 
     p: Share = 0.5
+
+    _is_fixed = True
 
     def warp(self, size: Size, random: KeyedRandom) -> Warping:
         return affine(0, 1, 0, 1, 0, 0), (size[1], size[0])
