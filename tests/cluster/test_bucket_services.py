@@ -1,9 +1,7 @@
 """Claims that workers borrow, long listings, and gs:// and az://. All servers are on loopback."""
 
-import logging
 import os
 import re
-import threading
 import time
 import types
 import urllib.parse
@@ -13,8 +11,8 @@ import boto3
 import pytest
 from moto.s3.models import s3_backends
 from moto.server import create_backend_app
+from s3_support import serving
 from support import contents, dataset, visible_files
-from werkzeug.serving import make_server
 
 import visionmill as vm
 from visionmill._runtime.storage import lease, open_storage
@@ -53,13 +51,8 @@ class Server:
 
 @pytest.fixture(scope="module")
 def running():
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = make_server("127.0.0.1", 0, Server(), threaded=True)
-    thread = threading.Thread(target=server.serve_forever)
-    thread.start()
-    yield server
-    server.shutdown()
-    thread.join()
+    with serving(Server()) as server:
+        yield server
 
 
 @pytest.fixture

@@ -1,12 +1,8 @@
 import io
-import sys
 import tarfile
 import time
-from pathlib import Path
 
 import psutil
-
-sys.path.append(str(Path(__file__).parents[1] / "store"))
 
 PIPELINE = """\
 model { ssd { num_classes: 2 } }

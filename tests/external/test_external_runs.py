@@ -13,7 +13,6 @@ import pytest
 import yaml
 from external_support import PIPELINE, archive, is_alive, objects, wait_for
 from support import contents, dataset, kinds, run_json, write
-from test_s3_storage import bucket, server  # noqa: F401
 
 import visionmill as vm
 from visionmill._jobs.external.job import train_external
@@ -194,7 +193,7 @@ def test_no_child_outlives_a_signal(project, number):
     assert parent.returncode != 0 and not project.survivors()
 
 
-def test_a_run_in_a_bucket_goes_on_and_keeps_earlier_work(project, bucket):  # noqa: F811
+def test_a_run_in_a_bucket_goes_on_and_keeps_earlier_work(project, bucket):
     records, root = project.data, f"s3://{bucket.name}"
     for file in (*filter(Path.is_file, records.iterdir()), project.root / "ssd.tar.gz"):
         bucket.put_object(Key=f"in/{file.name}", Body=file.read_bytes())

@@ -80,7 +80,7 @@ def serving(**options):
 )
 def test_a_login_goes_only_to_a_trusted_server(tls, security, option, monkeypatch, caplog):
     with serving(**{option: tls}) as (port, inbox):
-        settings = MailSettings(HOST, "a@x.test, b@x.test", None, security, port, "me")
+        settings = MailSettings(HOST, "a@x.test, b@x.test", security=security, port=port, user="me")
         assert send_mail(settings, "Fertig ✓", "mAP 0.8\n.\nÄ")
         monkeypatch.setenv("VISIONMILL_SMTP_PASSWORD", "dummy-other")
         assert not send_mail(settings, "x")

@@ -62,10 +62,10 @@ def test_gradient_norms_are_those_that_clipping_finds():
         name: float(torch.nn.utils.clip_grad_norm_(part.parameters(), 1e30))
         for name, part in {**layers, "": model}.items()
     }
-    assert training.gradient_norms(model, truth) == pytest.approx(truth)
+    assert training.gradient_norms(model, prefixes=truth) == pytest.approx(truth)
     assert list(training.gradient_norms(model)) == list(layers)
     with pytest.raises(vm.UsageError, match="did you mean 'layer1'"):
-        training.gradient_norms(model, ["layer"])
+        training.gradient_norms(model, prefixes=["layer"])
 
 
 def test_half_precision_and_sparse_gradients():

@@ -33,7 +33,7 @@ def test_the_tools_load_without_torch_and_are_documented():
 
 @given(st.lists(st.sampled_from([0.0, 5.0, 5.1, math.nan, math.inf, -math.inf])), st.integers(1, 4))
 def test_the_guard_trips_on_the_first_long_row_and_names_it(losses, patience):
-    guard = training.LossGuard(patience, threshold=5)
+    guard = training.LossGuard(patience=patience, threshold=5)
     marks = "".join(
         "." if guard.accepts(v, [f"k{at}", "k"]) else "x" for at, v in enumerate(losses)
     )
@@ -112,7 +112,7 @@ def test_defaults_that_are_paths_or_numpy_numbers_keep_their_kind():
 
 
 def test_the_guard_names_no_row_of_padding_and_takes_one_number():
-    guard = training.LossGuard(1)
+    guard = training.LossGuard(patience=1)
     assert not guard.accepts(float("nan"), ["a", ""]) and guard.keys == ["a"]
     with pytest.raises(vm.UsageError, match="one number"):
         guard.accepts(np.ones(3))

@@ -12,7 +12,6 @@ import pytest
 from external_support import archive, is_alive, objects, wait_for
 from support import write
 from test_external_runs import package, project  # noqa: F401
-from test_s3_storage import bucket, server  # noqa: F401
 
 import visionmill as vm
 from visionmill._learn.tools import syncing
@@ -102,7 +101,7 @@ def test_a_local_run_is_its_own_folder_and_has_one_writer(tmp_path):
             pass
 
 
-def test_a_bucket_is_synced_as_the_run_goes_and_loses_nothing(bucket, monkeypatch):  # noqa: F811
+def test_a_bucket_is_synced_as_the_run_goes_and_loses_nothing(bucket, monkeypatch):
     monkeypatch.setattr(syncing, "_PIECE", 4)
     run = f"s3://{bucket.name}/run"
     for name in ("log", "big/1", "big/2"):
@@ -128,7 +127,7 @@ def test_a_bucket_is_synced_as_the_run_goes_and_loses_nothing(bucket, monkeypatc
     assert not work.path.exists()
 
 
-def test_what_cannot_be_sent_is_tried_again_or_kept(bucket, server, caplog):  # noqa: F811
+def test_what_cannot_be_sent_is_tried_again_or_kept(bucket, server, caplog):
     with (
         pytest.raises(vm.OutputError, match="are kept in") as raised,
         working_folder(f"s3://{bucket.name}/run", interval=0.05) as work,
@@ -143,7 +142,7 @@ def test_what_cannot_be_sent_is_tried_again_or_kept(bucket, server, caplog):  # 
     assert str(work.path) in str(raised.value) and (work.path / "b").read_text() == "2"
 
 
-def cut_off(run, server, files):  # noqa: F811
+def cut_off(run, server, files):
     """A run that sends `early`, and then ends without having sent these."""
     with pytest.raises(vm.OutputError, match="are kept in"), working_folder(run) as work:
         write(work.path, {"early": "sent"})
@@ -160,7 +159,7 @@ def short_lease(monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
 
 
-def test_the_next_start_sends_what_was_not_sent(bucket, server, short_lease):  # noqa: F811
+def test_the_next_start_sends_what_was_not_sent(bucket, server, short_lease):
     run = f"s3://{bucket.name}/run"
     cut_off(run, server, {"weights/1": "hours", "half.tmp": ""})
     bucket.put_object(Key="run/early", Body=b"edited")
@@ -174,8 +173,8 @@ def test_the_next_start_sends_what_was_not_sent(bucket, server, short_lease):  #
 
 
 def test_unsent_work_is_kept_apart_from_a_run_that_has_moved_on(
-    bucket,  # noqa: F811
-    server,  # noqa: F811
+    bucket,
+    server,
     short_lease,
     monkeypatch,
     tmp_path,

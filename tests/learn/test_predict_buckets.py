@@ -1,8 +1,5 @@
 """Scenes, datasets and predictions in a bucket of a moto server on loopback."""
 
-import sys
-from pathlib import Path
-
 import cv2
 import pytest
 from painted_shapes import NAMES, blobs, paint, scattered, write_scene
@@ -10,14 +7,11 @@ from painted_shapes import NAMES, blobs, paint, scattered, write_scene
 import visionmill as vm
 from visionmill._scenes.statistics import Statistics
 
-sys.path.append(str(Path(__file__).parents[1] / "store"))
-from test_s3_storage import bucket, server  # noqa: F401
-
 SHAPES = scattered(420)
 
 
 @pytest.mark.parametrize("name", ["found.geojson", "found.gpkg", "found"])
-def test_a_scene_from_a_bucket_to_a_bucket(bucket, tmp_path, name):  # noqa: F811
+def test_a_scene_from_a_bucket_to_a_bucket(bucket, tmp_path, name):
     scene, root = write_scene(tmp_path / "s.tif", SHAPES, 420), f"s3://{bucket.name}"
     vm.predict(blobs, scene, tmp_path / "truth.gpkg", classes=NAMES)
     stored = Statistics((1, 2, 3), (0,) * 3, (1,) * 3, (0,) * 3, (250,) * 3)
@@ -29,7 +23,7 @@ def test_a_scene_from_a_bucket_to_a_bucket(bucket, tmp_path, name):  # noqa: F81
     assert (result.map, result.predictions) == (1, len(SHAPES))
 
 
-def test_a_dataset_from_a_bucket_to_a_bucket(bucket, tmp_path):  # noqa: F811
+def test_a_dataset_from_a_bucket_to_a_bucket(bucket, tmp_path):
     picture = cv2.imencode(".png", paint(SHAPES, (420, 420))[:, :, ::-1])[1].tobytes()
     bucket.put_object(Key="in/a.png", Body=picture)
     source, out = f"s3://{bucket.name}/in", f"s3://{bucket.name}/out"

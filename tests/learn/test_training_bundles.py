@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 import tarfile
 from pathlib import Path
 
@@ -32,9 +31,6 @@ from visionmill._learn.training.ranks import Ranks
 from visionmill._learn.training.validation import validate
 from visionmill._runtime.storage import open_storage
 from visionmill._scenes.chip_record import CHIP_RECORD, ChipRecord
-
-sys.path.append(str(Path(__file__).parents[1] / "store"))
-from test_s3_storage import bucket, server  # noqa: F401
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 QUICK = {"optimiser.learning_rate": 0.01, "optimiser.backbone_share": 1, "head.width": 24}
@@ -147,7 +143,7 @@ def test_a_bundle_reads_a_scene_as_its_chips_were_read(tmp_path, dtype, cutting)
     assert vm.evaluate(finer.with_suffix(".geojson"), tmp_path / "found.geojson").map50 > 0.5
 
 
-def test_a_real_scene_from_chips_to_geojson_through_a_bucket(bucket, shared, tmp_path):  # noqa: F811
+def test_a_real_scene_from_chips_to_geojson_through_a_bucket(bucket, shared, tmp_path):
     root, solaris = f"s3://{bucket.name}", shared / "geo/solaris"
     scene, labels = solaris / "sample_geotiff.tif", solaris / "geotiff_labels.geojson"
     vm.chip(scene, f"{root}/chips", labels=labels, size=150, to="tfrecord", val_share=0.25)

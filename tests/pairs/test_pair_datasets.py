@@ -4,12 +4,12 @@ from collections import Counter
 import numpy as np
 import pair_layouts as make
 import pytest
+from killing import Killed, make_mortal
 from pair_layouts import match
 from support import contents, dataset, encoded, identities, kinds, picture, run_json, write
 
 import visionmill as vm
 from visionmill import flow as vf
-from visionmill._runtime.storage import LocalStorage
 
 # How each is made; its format, its pairs by split, and a training pair's links.
 LAYOUTS = {
@@ -143,26 +143,11 @@ def test_reruns_do_only_what_is_missing_changed_or_gone(tmp_path):
     assert not list(out.rglob("alley_2*"))
 
 
-class Killed(BaseException):
-    pass
-
-
 @pytest.mark.parametrize("build", [make.chairs, lambda root: make.kitti(root, scenes=1)])
 def test_a_killed_run_leaves_no_wrong_pair_and_ends_as_a_fresh_one(tmp_path, monkeypatch, build):
     """Each run has another seed, and dies at some write or delete, as under kill -9."""
     source, out, lives = build(tmp_path / "in"), tmp_path / "out", [np.inf]
-
-    def mortal(act):
-        def acting(*arguments):
-            lives[0] -= 1
-            if lives[0] < 0:
-                raise Killed
-            return act(*arguments)
-
-        return acting
-
-    for name in ("put", "delete"):
-        monkeypatch.setattr(LocalStorage, name, mortal(getattr(LocalStorage, name)))
+    make_mortal(monkeypatch, lives)
     for folder in (out, tmp_path / "fresh"):
         vm.augment(source, folder, n=1, recipe=MOVES, workers=0)
     for lives[0] in range(1, 24, 2):

@@ -11,6 +11,8 @@ from PIL import Image
 from pyproj import Transformer
 from rasterio import Affine
 
+import visionmill as vm
+
 UTM = "EPSG:32616"
 NORTH_UP = Affine(0.5, 0, 500_000, 0, -0.5, 4_000_000)
 TURNED = Affine(0.4, 0.3, 500_000, 0.3, -0.4, 4_000_000)
@@ -130,3 +132,7 @@ def assert_labels_are_on_paint(pixels, labels, tolerance=0.01):
             name == found and np.allclose(box, true, atol=tolerance, rtol=0)
             for found, true in patches
         ), (name, box, patches)
+
+
+def chip(scene, out, **options):
+    return vm.chip(scene, out, **{"size": 100, "workers": 1, **options})

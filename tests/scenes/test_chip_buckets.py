@@ -1,16 +1,10 @@
 """Scenes, labels and chips in a bucket of a moto server on loopback."""
 
-import sys
-from pathlib import Path
-
 import pytest
 from scene_support import OBJECTS, labelled_scene, painted, write_scene
 from support import contents, run_json
 
 import visionmill as vm
-
-sys.path.append(str(Path(__file__).parents[1] / "store"))
-from test_s3_storage import bucket, server  # noqa: F401
 
 VRT = """<VRTDataset rasterXSize="260" rasterYSize="190"><SRS>EPSG:32616</SRS>
 <GeoTransform>500000, 0.5, 0, 4000000, 0, -0.5</GeoTransform>
@@ -19,7 +13,7 @@ VRT = """<VRTDataset rasterXSize="260" rasterYSize="190"><SRS>EPSG:32616</SRS>
 
 
 @pytest.fixture
-def remote(bucket, tmp_path):  # noqa: F811
+def remote(bucket, tmp_path):
     scene = labelled_scene(tmp_path / "in")
     write_scene(scene, painted((260, 190), OBJECTS), driver="COG", blocksize=128)
     (tmp_path / "in/mosaic.vrt").write_text(VRT.format("scene.tif"))
@@ -28,7 +22,7 @@ def remote(bucket, tmp_path):  # noqa: F811
     return f"s3://{bucket.name}"
 
 
-def test_a_training_package_from_a_bucket_to_a_bucket(remote, bucket, tmp_path):  # noqa: F811
+def test_a_training_package_from_a_bucket_to_a_bucket(remote, bucket, tmp_path):
     options = {"size": 60, "to": "tfrecord", "val_share": 0.3, "debug_chips": True, "workers": 2}
     vm.chip(tmp_path / "in/scene.tif", tmp_path / "local", **options)
     status, result = run_json(
@@ -42,7 +36,7 @@ def test_a_training_package_from_a_bucket_to_a_bucket(remote, bucket, tmp_path):
         assert stored == (tmp_path / "local" / name).read_bytes()
 
 
-def test_a_vrt_in_a_bucket_stays_in_its_folder(remote, bucket, tmp_path):  # noqa: F811
+def test_a_vrt_in_a_bucket_stays_in_its_folder(remote, bucket, tmp_path):
     for root, out in ((tmp_path, "local"), (remote, "remote")):
         labels = f"{root}/in/scene.geojson"
         vm.chip(f"{root}/in/mosaic.vrt", tmp_path / out, labels=labels, size=40, workers=2)

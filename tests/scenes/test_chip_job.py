@@ -15,6 +15,7 @@ from PIL import Image
 from scene_support import (
     OBJECTS,
     assert_labels_are_on_paint,
+    chip,
     ground,
     labelled_scene,
     origin,
@@ -27,10 +28,6 @@ from support import contents, identities, kinds, run_json, visible_files, write
 
 import visionmill as vm
 from visionmill._scenes.raster import RasterScene
-
-
-def chip(scene, out, **options):
-    return vm.chip(scene, out, **{"size": 100, "workers": 1, **options})
 
 
 def check_by_reading_back(out):

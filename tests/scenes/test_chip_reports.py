@@ -9,6 +9,7 @@ from rasterio import Affine
 from scene_support import (
     NORTH_UP,
     OBJECTS,
+    chip,
     ground,
     labelled_scene,
     on_map,
@@ -20,12 +21,7 @@ from scene_support import (
 )
 from support import kinds
 
-import visionmill as vm
 from visionmill._jobs.chip.reader import ChipReader
-
-
-def chip(scene, out, **options):
-    return vm.chip(scene, out, **{"size": 100, "workers": 1, **options})
 
 
 def area(path, box):

@@ -14,6 +14,7 @@ from scene_support import (
     TURNED,
     UTM,
     assert_labels_are_on_paint,
+    chip,
     found_in,
     ground,
     labelled_scene,
@@ -29,10 +30,6 @@ from scene_support import (
 from support import drawn, kinds
 
 import visionmill as vm
-
-
-def chip(scene, out, **options):
-    return vm.chip(scene, out, **{"size": 100, "workers": 1, **options})
 
 
 def whole_boxes(out):

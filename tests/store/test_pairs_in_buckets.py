@@ -5,7 +5,6 @@ import hashlib
 import numpy as np
 import pytest
 from support import contents, picture, write
-from test_s3_storage import bucket, server  # noqa: F401
 
 import visionmill as vm
 from visionmill import flow as vf
@@ -18,7 +17,7 @@ from visionmill import flow as vf
         ("a1.png", "a2.png", "flow.png"),  # its variants are named after the source's folder
     ],
 )
-def test_pairs_in_a_bucket_give_what_a_disk_gives(bucket, tmp_path, names):  # noqa: F811
+def test_pairs_in_a_bucket_give_what_a_disk_gives(bucket, tmp_path, names):
     home, (*frames, truth) = f"s3://{bucket.name}", names
     source = write(tmp_path / "in é", dict.fromkeys(frames, picture((48, 32), kind="PNG")))
     for name in frames:

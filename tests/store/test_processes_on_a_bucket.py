@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from test_s3_storage import SHARDS, bucket, large_pack, server, settled_reads  # noqa: F401
+from test_s3_storage import SHARDS, large_pack, settled_reads  # noqa: F401
 
 import visionmill as vm
 

@@ -1,12 +1,11 @@
 """An .npz of windows streams to a bucket, and is read there by ranges."""
 
 import numpy as np
-from test_s3_storage import bucket, server  # noqa: F401
 
 import visionmill as vm
 
 
-def test_an_npz_is_written_to_a_bucket_and_read_in_place(shared, bucket, tmp_path):  # noqa: F811
+def test_an_npz_is_written_to_a_bucket_and_read_in_place(shared, bucket, tmp_path):
     vm.windows(shared / "video/TUD-Campus", tmp_path / "windows", size=32, stride=8)
     address = f"s3://{bucket.name}/arrays/w.npz"
     assert vm.convert(tmp_path / "windows", address, to="npz").processed == 5

@@ -16,9 +16,8 @@ import visionmill as vm
 from visionmill._formats.windows.splitting import write_split
 from visionmill._runtime.storage import LocalStorage
 
-sys.path += [str(Path(__file__).parents[1] / name) for name in ("store", "learn")]
+sys.path.append(str(Path(__file__).parents[1] / "learn"))
 from painted_shapes import painted_model
-from test_s3_storage import bucket, server  # noqa: F401
 
 
 @pytest.fixture
@@ -234,7 +233,7 @@ def test_a_split_copy(source, out, tmp_path):
         vm.windows(source, copy.root, **SHORT)
 
 
-def test_from_a_bucket_to_a_bucket(bucket, source, out):  # noqa: F811
+def test_from_a_bucket_to_a_bucket(bucket, source, out):
     for file in (each for each in source.rglob("*") if each.is_file()):
         bucket.put_object(Key=f"in/{file.relative_to(source)}", Body=file.read_bytes())
     root = f"s3://{bucket.name}"

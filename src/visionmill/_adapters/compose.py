@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from visionmill._adapters import containers, moving
 from visionmill._adapters.call import Call
-from visionmill._adapters.call_rules import CallRules, read_rules
+from visionmill._adapters.call_rules import read_rules
 from visionmill._adapters.draws import Draws
+from visionmill._adapters.partners import PartnerCalls, Partners, check_mixable
 from visionmill._augment import cpu
 from visionmill._augment.layers import Layer, seen_by
 from visionmill._augment.op import Op, with_members
@@ -28,20 +29,13 @@ from visionmill._runtime.errors import (
     UsageError,
     VisionmillWarning,
     excerpt,
+    real_number,
     whole_number,
 )
 from visionmill._runtime.randomness import KeyedRandom
 
 _NOTHING = Recipe()
 _CONVERTING = "`visionmill recipes --from-albumentations FILE` converts what A.save wrote"
-
-
-class PartnerCalls(Protocol):
-    """Other samples, each a dict of the keywords that a call takes."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int, /) -> Mapping[str, Any]: ...
 
 
 class Compose:
@@ -84,8 +78,7 @@ class Compose:
             if isinstance(op, CopyPaste) or op.per_view:
                 what = "per_view" if op.per_view else "copy_paste"
                 raise RecipeError(f"Compose cannot do {what}; call the Recipe on a vm.Sample")
-        if not isinstance(p, (int, float)) or not 0 <= p <= 1:
-            raise UsageError(f"p must be a number from 0 to 1, not {excerpt(p)}")
+        p = real_number("p", p, 0, 1)
         if not isinstance(fill_mask, (int, float, np.integer, np.floating, type(None))):
             raise UsageError(f"fill_mask must be one number, not {excerpt(fill_mask)}")
         self._mixes = any(isinstance(op, MixingOp) for op in with_members(self.recipe.ops))
@@ -113,11 +106,11 @@ class Compose:
             raise UsageError("name the arguments, as in transform(image=image)")
         call = Call(data, self._rules)
         if self._mixes:
-            _check_mixable(call)
+            check_mixable(call)
         random = KeyedRandom(self._draws.next_key(draw_key))
         seed = random.getrandbits(128)
         recipe = self.recipe if random.random() < self._p or force_apply else _NOTHING
-        partners = None if self._partners is None else _Partners(self._partners, self._rules, call)
+        partners = None if self._partners is None else Partners(self._partners, self._rules, call)
         plan = recipe.plan(call.sample, seed=seed, epoch=self._epoch, partners=partners)
         layers = [
             (layer, call if partners is None else partners.call_of(layer._track))
@@ -139,7 +132,7 @@ class Compose:
     def __repr__(self) -> str:
         return f"Compose({self.recipe!r}, seed={self._draws.seed})"
 
-    def _picture(self, given: Array, track: Track, partners: _Partners | None) -> Array:
+    def _picture(self, given: Array, track: Track, partners: Partners | None) -> Array:
         sample = Sample.from_arrays(given, key=track.key)
         self.recipe._check_fit(sample)
         pixels = cpu.render(track, Sources(sample, partners), MAIN_VIEW)
@@ -202,51 +195,6 @@ class Compose:
                 labels = [label for part in found for label in part.labels.get(field, ())]
                 result[field] = containers.labels_like(call.data.get(field), labels)
         return result
-
-
-class _Partners:
-    """Partner dicts as the samples that the engine asks for; each is read once in a call."""
-
-    def __init__(self, given: PartnerCalls, rules: CallRules, own: Call) -> None:
-        self._given, self._rules, self._own = given, rules, own
-        self._calls: dict[int, Call] = {}
-
-    def __len__(self) -> int:
-        return len(self._given)
-
-    def __getitem__(self, index: int, /) -> Sample:
-        if index not in self._calls:
-            data, key = self._given[index], f"partner {index}"
-            if not isinstance(data, Mapping):
-                raise UsageError(
-                    f"{key} must be a dict of the call's keywords, not a {type(data).__name__}; "
-                    "with a visionmill dataset, call the recipe itself"
-                )
-            try:
-                call = Call(data, self._rules, key)
-            except InputError as error:
-                # The engine would pass over an InputError, and nothing else would report it.
-                raise UsageError(f"{key}: {error}") from error
-            if _targets(call) != _targets(self._own):
-                cause = f"{key} has {_targets(call)}, but the call has {_targets(self._own)}"
-                raise UsageError(f"{cause}; give both the same keywords")
-            self._calls[index] = call
-        return self._calls[index].sample
-
-    def call_of(self, track: Track) -> Call:
-        return self._own if track.partner is None else self._calls[track.partner]
-
-
-def _targets(call: Call) -> str:
-    return ", ".join(sorted(call.named("image", "images", "mask", "masks", "bboxes", "keypoints")))
-
-
-def _check_mixable(call: Call) -> None:
-    if names := call.named("images", "masks") + call.named("image")[1:]:
-        raise UsageError(
-            f"'{names[0]}' cannot go through an op that mixes samples; put the views and masks "
-            "in a vm.Sample, and call the recipe itself"
-        )
 
 
 def _as_recipe(transforms: Recipe | Sequence[Op]) -> Recipe:

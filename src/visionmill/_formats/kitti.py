@@ -26,7 +26,7 @@ from visionmill._formats.splits import in_usual_order
 from visionmill._formats.writing import Output, Target, Written, rounded, rows_of
 from visionmill._formats.writing import Row as ObjectRow
 from visionmill._formats.writing.fitting import Holds
-from visionmill._runtime.storage import Content, Storage
+from visionmill._runtime.storage import Content, Storage, name_of, stem_of
 
 DONT_CARE = "DontCare"
 _FIELDS = (
@@ -63,11 +63,11 @@ class KittiReader(WordReader):
                 self._read_list(source, key)
         super().__init__(source)
         for folder in source.tree:
-            if folder.rpartition("/")[2] in ("calib", "velodyne", "image_3"):
+            if name_of(folder) in ("calib", "velodyne", "image_3"):
                 self._warn("unread-label", folder, "only the left pictures and labels are read")
 
     def _read_list(self, source: Source, key: str) -> None:
-        name = key.rpartition("/")[2][:-4].lower()
+        name = name_of(key)[:-4].lower()
         self._lists[key] = _LISTS[name]
         for stem in source.text(key).split():
             self._listed_in.setdefault(stem, set()).add(name)
@@ -80,7 +80,7 @@ class KittiReader(WordReader):
         by_folder = super()._splits(picture, label)
         if not self._lists or by_folder != ("train",):
             return by_folder
-        lists = self._listed_in.get(picture.rpartition("/")[2].rpartition(".")[0], set())
+        lists = self._listed_in.get(stem_of(picture), set())
         if own := in_usual_order(lists - {"test"}):
             return own
         return ("train",) if "trainval" in lists else in_usual_order(lists)
@@ -179,7 +179,7 @@ class KittiWriter(WordWriter):
         files = dict(super().finalise(written, output))
         for key, splits in self._lists.items():
             stems = {
-                source.patterns[0][0].rpartition("/")[2] + tag
+                name_of(source.patterns[0][0]) + tag
                 for source in written
                 if source.splits[0] in splits
                 for tag in source.tags

@@ -23,6 +23,7 @@ from visionmill._formats.reading.census import Census
 from visionmill._formats.reading.per_picture import PerPictureReader
 from visionmill._formats.source import Source
 from visionmill._runtime.errors import excerpt
+from visionmill._runtime.storage import name_of
 
 _MASK = re.compile(r"(?is)((?:.*/)?)masks/(.+)_mask_[0-9]+\.png")
 _LABEL = re.compile(r"(?is)((?:.*/)?)annotations/(.+)\.xml")
@@ -56,7 +57,7 @@ class LabelMeXmlReader(PerPictureReader):
 
     def _annotation(self, entry: Entry, contents: list[bytes]) -> Annotation:
         masks = {
-            key.rpartition("/")[2]: (content, self.storage.address(key))
+            name_of(key): (content, self.storage.address(key))
             for key, content in zip(entry.files[2:], contents[1:], strict=True)
         }
         return _decode(contents[0], self.storage.address(entry.files[1]), masks)

@@ -15,6 +15,7 @@ from visionmill._formats.splits import is_layout_folder, is_split_folder, split_
 from visionmill._formats.writing import Output, Writer
 from visionmill._formats.writing.fitting import Holds
 from visionmill._runtime.errors import Problem, warning
+from visionmill._runtime.storage import folder_of
 
 _MAY_BE_LABELS = ("txt", "xml", "json", "csv", "tsv", "yaml", "yml", "names")
 _SURELY_NOT = re.compile(r"(?i)(.*/)?(readme|licen[cs]e|notes?|requirements|credits)[^/]*")
@@ -30,7 +31,7 @@ def shows_no_labels(source: Source) -> bool:
 
 def mask_folders(source: Source) -> set[str]:
     """`masks` beside `images`. Beside `no_mask`, it is a class."""
-    folders = {key.rpartition("/")[0] for key in source.pictures.keys}
+    folders = {folder_of(key) for key in source.pictures.keys}
     paths = {folder: folder.split("/") for folder in folders}
 
     def parents(path: list[str], is_kind: Callable[[str], object]) -> set[tuple[str, ...]]:
@@ -57,12 +58,12 @@ class PicturesReader(AnnotationReader):
         super().__init__(source)
         self.catalogue = Catalogue()
         masks = mask_folders(source)
-        keys = (key for key in source.pictures.keys if key.rpartition("/")[0] not in masks)
+        keys = (key for key in source.pictures.keys if folder_of(key) not in masks)
         self._settle(source, map(self._entry, keys))
         self.problems += passed_over(source)
 
     def _entry(self, key: str) -> Entry:
-        return Entry(key, (split_of_folder(key.rpartition("/")[0]) or TRAIN,), (key,), True)
+        return Entry(key, (split_of_folder(folder_of(key)) or TRAIN,), (key,), True)
 
     def _label_contents(self, entry: Entry) -> list[bytes]:
         return []

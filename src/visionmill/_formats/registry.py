@@ -10,6 +10,7 @@ from visionmill._formats.reading.refusals import refuse_unknown, refuse_unread_l
 from visionmill._formats.source import Source
 from visionmill._formats.writing import Target, Writer
 from visionmill._runtime.errors import UsageError, suggest, warning
+from visionmill._runtime.storage import name_of
 
 # Name: its module, and the extensions without which it is not even imported; none for any.
 _FORMATS: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -129,5 +130,5 @@ def _without_labels(source: Source, pairs: Sighting | None) -> str | None:
 
 def _by_folder_names(source: Source) -> str | None:
     """Masks alone, and label files that are all empty, show nothing by their content."""
-    names = (folder.rpartition("/")[2] for folder, files in source.tree.items() if files)
+    names = (name_of(folder) for folder, files in source.tree.items() if files)
     return next(filter(None, map(_OWN_FOLDERS.get, names)), None)

@@ -14,7 +14,7 @@ from visionmill._codecs.text import decode_text
 from visionmill._codecs.tf_messages import decode_label_map
 from visionmill._formats.base import MAX_CLASSES
 from visionmill._runtime.errors import InputError
-from visionmill._runtime.storage import read_file
+from visionmill._runtime.storage import extension_of, read_file
 
 # A list is in the model's order, from whichever number its layout starts at.
 Names = Sequence[str] | Mapping[int, str]
@@ -28,7 +28,7 @@ def read_names(given: Names | str | os.PathLike[str]) -> Names:
         return checked_names(given, "classes")
     path = os.fspath(given)
     text = decode_text(read_file(path, _MAX_BYTES), path)
-    extension = path.rpartition(".")[2].lower()
+    extension = extension_of(path)
     if extension == "pbtxt":
         items = decode_label_map(text, path)
         return checked_names({item.id: item.display_name or item.name for item in items}, path)

@@ -9,6 +9,7 @@ from functools import partial
 from visionmill._codecs.binary import LFS_POINTER
 from visionmill._codecs.pictures import FILE_TYPES, MAX_PICTURE_BYTES, EncodedPicture
 from visionmill._runtime.errors import InputError, UsageError
+from visionmill._runtime.storage import extension_of
 from visionmill._scenes.files import File, Path
 from visionmill._scenes.members import driver_of, placing_files
 from visionmill._scenes.picture import PictureScene
@@ -18,7 +19,7 @@ from visionmill._scenes.scene import Scene
 
 def is_scene_file(path: Path) -> bool:
     """By its name alone. A small photo is one too."""
-    return str(path).rpartition(".")[2].lower() in (*FILE_TYPES, "vrt", "cog", "jp2", "gtiff")
+    return extension_of(str(path)) in (*FILE_TYPES, "vrt", "cog", "jp2", "gtiff")
 
 
 def open_scene(path: Path, bands: Sequence[int] | None = None, gsd: float | None = None) -> Scene:

@@ -11,6 +11,7 @@ import shapely
 
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.errors import InputError, Problem, warning
+from visionmill._runtime.storage import extension_of
 from visionmill._scenes.features import read_features
 from visionmill._scenes.files import File, Path
 from visionmill._scenes.projection import crs_name, parse_crs, reproject, transformed
@@ -127,7 +128,7 @@ def _span(bounds: Sequence[float]) -> str:
 
 def is_vector_file(path: Path) -> bool:
     """By its name; a `.json` may as well be COCO's."""
-    return str(path).rpartition(".")[2].lower() in VECTOR_EXTENSIONS
+    return extension_of(str(path)) in VECTOR_EXTENSIONS
 
 
 def read_vectors(

@@ -16,7 +16,7 @@ from visionmill._formats.base import ReadOptions
 from visionmill._formats.source import Source, open_source
 from visionmill._runtime.arrays import Size
 from visionmill._runtime.errors import InputError, Problem, UsageError, warning
-from visionmill._runtime.storage import Storage
+from visionmill._runtime.storage import Storage, extension_of
 from visionmill._video.decoding import VIDEO_TYPES
 
 _DIGITS = re.compile(r"([0-9]+)")
@@ -40,7 +40,7 @@ class Clip:
 
 
 def is_video(name: str) -> bool:
-    return "." in name and name.rpartition(".")[2].lower() in VIDEO_TYPES
+    return "." in name and extension_of(name) in VIDEO_TYPES
 
 
 def open_clips(address: str, options: ReadOptions) -> Source:

@@ -20,6 +20,7 @@ from visionmill._formats.source import Source
 from visionmill._formats.splits import split_of_path
 from visionmill._runtime.errors import InputError, excerpt
 from visionmill._runtime.lazy import lazy
+from visionmill._runtime.storage import folder_of, name_of
 
 # Where one split has several of COCO's own files, the first of these is read.
 _PREFERRED = (
@@ -85,12 +86,12 @@ class CocoReader(DocumentReader):
 
     def _of_one_kind(self, keys: list[str]) -> list[str]:
         def rank(key: str) -> int:
-            name = key.rpartition("/")[2].lower()
+            name = name_of(key).lower()
             return next((at for at, kind in enumerate(_PREFERRED) if name.startswith(kind)), 0)
 
         best: dict[tuple[str, str | None], str] = {}
         for key in sorted(keys, key=rank):
-            first = best.setdefault((key.rpartition("/")[0], split_of_path(key)), key)
+            first = best.setdefault((folder_of(key), split_of_path(key)), key)
             if rank(key) > rank(first):
                 cause = f"'{first}' is read in its place; give this file as the source to read it"
                 self._warn("second-label", key, cause)
@@ -158,7 +159,7 @@ class CocoReader(DocumentReader):
         image, records = (decode_json(content, file) for content in contents)
         name = image.get("file_name")
         annotation = Annotation(
-            name if isinstance(name, str) else entry.key.rpartition("/")[2],
+            name if isinstance(name, str) else name_of(entry.key),
             size=stated_size(image.get("width"), image.get("height")),
             attributes={key: value for key, value in image.items() if key not in _IMAGE_KEYS},
         )

@@ -18,6 +18,7 @@ from visionmill._formats.splits import split_of_name, split_of_path
 from visionmill._formats.writing import CollectingWriter, Output, Parts, rows_of, usual_point_names
 from visionmill._formats.writing.fitting import Holds
 from visionmill._runtime.lazy import lazy
+from visionmill._runtime.storage import folder_of
 
 _SHAPES = ("boxes", "polygons", "parts", "masks", "oriented_boxes", "keypoints", "lines")
 _OF_A_TRACK = ("label", "source", GROUP)
@@ -46,7 +47,7 @@ class CvatWriter(CollectingWriter):
             found = _NUMBERED.fullmatch(key)
             if not found or "track_ids" not in self.target.catalogue.kinds:
                 return {}
-            clip = clips.setdefault((splits[0], key.rpartition("/")[0]), [])
+            clip = clips.setdefault((splits[0], folder_of(key)), [])
             clip.append((int(found[2]), bool(found[1]), key))
         places = {}
         for (split, folder), frames in clips.items():

@@ -20,6 +20,7 @@ from visionmill._formats.reading.collected import DocumentReader
 from visionmill._formats.source import Source
 from visionmill._formats.splits import split_of_folder
 from visionmill._runtime.errors import InputError
+from visionmill._runtime.storage import folder_of, name_of
 
 _ROW = rb'(?m)^[ \t"]*+\d++(?:\.0*+)?%b-?\d++(?:\.0*+)?' % GAP
 _TRACKER_ROW = re.compile(_ROW + rb"(?:%b%b){5,6}(?:%b-1(?:\.0*)?){2,3}\s*$" % (GAP, VALUE, GAP))
@@ -50,7 +51,7 @@ class MotReader(DocumentReader):
         self._infos: dict[str, dict[str, str]] = {}
         self._folders: dict[str, list[str]] = {}
         for key in source.pictures.keys:
-            self._folders.setdefault(key.rpartition("/")[0], []).append(key)
+            self._folders.setdefault(folder_of(key), []).append(key)
         keys = self._chosen(source)
         frames = {key: self._frames_of(source, key, len(keys) == 1) for key in keys}
         self.has_pictures = any(frames.values())
@@ -102,7 +103,7 @@ class MotReader(DocumentReader):
             self._warn("unread-label", posixpath.join(home, SEQUENCE_INFO), error.cause)
             text = ""
         info = self._infos[document] = decode_sequence_info(text)
-        inner, name = info.get("imdir", "img1"), home.rpartition("/")[2] or info.get("name", "")
+        inner, name = info.get("imdir", "img1"), name_of(home) or info.get("name", "")
         places = [posixpath.join(home, inner), posixpath.join(home, "img1"), home]
         places += [f"images/{name}/{inner}", f"images/{name}"]
         places += list(self._folders) if is_alone and len(self._folders) == 1 else []
@@ -112,7 +113,7 @@ class MotReader(DocumentReader):
         self, source: Source, content: bytes, key: str, pictures: list[str]
     ) -> Iterator[Entry]:
         file, home, info = self.storage.address(key), sequence_folder(key), self._infos[key]
-        lists = (posixpath.join(f, "labels.txt") for f in (key.rpartition("/")[0], home))
+        lists = (posixpath.join(f, "labels.txt") for f in (folder_of(key), home))
         text = next(filter(None, (self._side_text(source, each) for each in lists)), "")
         listed = names_in_lines(text)
         table = Table(decode_text(content, file), file, bool(_IS_TRUTH.search(file)), listed)

@@ -11,7 +11,7 @@ from visionmill._formats.annotation import Annotation, Note, Shape, broken, faul
 from visionmill._formats.common.word_labels import is_title
 from visionmill._runtime.errors import InputError
 from visionmill._runtime.lazy import lazy
-from visionmill._runtime.storage import counting_order
+from visionmill._runtime.storage import counting_order, stem_of
 
 USUAL_CLASSES = (
     *("pedestrian", "person on vehicle", "car", "bicycle", "motorbike", "non motorized vehicle"),
@@ -114,7 +114,7 @@ class Table:
 
 def numbers_in_names(keys: Sequence[str]) -> list[int] | None:
     """For `000001.jpg`, and for `frame_0.png` where such names start at 0 or 1."""
-    found = [_NUMBERED.fullmatch(key.rpartition("/")[2].rpartition(".")[0]) for key in keys]
+    found = [_NUMBERED.fullmatch(stem_of(key)) for key in keys]
     numbers = [int(each[2]) for each in found if each]
     starts = {each[1] for each in found if each}
     if len({*numbers}) < len(keys) or len(starts) != 1:

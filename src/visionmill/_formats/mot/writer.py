@@ -18,7 +18,7 @@ from visionmill._formats.writing import PARTS_FOLDER, Output, Writer, Written, r
 from visionmill._formats.writing.fitting import Holds
 from visionmill._runtime.digest import digest
 from visionmill._runtime.lazy import lazy
-from visionmill._runtime.storage import Content, Storage, fold_name
+from visionmill._runtime.storage import Content, Storage, fold_name, folder_of, name_of
 
 _HEAD = struct.Struct("<III")  # width, height, and the bytes of rows before the picture
 
@@ -56,9 +56,7 @@ class MotWriter(Writer):
         """By the start of the name of each source's parts."""
         groups: dict[tuple[str, str], dict[str, Entry]] = {}
         for entry in self.target.entries:
-            groups.setdefault((entry.splits[0], entry.key.rpartition("/")[0]), {})[entry.key] = (
-                entry
-            )
+            groups.setdefault((entry.splits[0], folder_of(entry.key)), {})[entry.key] = entry
         frames, taken = {}, set[str]()
         for (split, folder), entries in groups.items():
             source = next(iter(entries.values())).files[-1]
@@ -66,7 +64,7 @@ class MotWriter(Writer):
             usual = f"{split}/{'-'.join(names) or 'sequence'}"
             home = _free(sequence_folder(source) if self.target.as_it_came else usual, taken)
             for key, number in frame_numbers(list(entries)).items():
-                stem, _, extension = self.target.renamed(key).rpartition("/")[2].rpartition(".")
+                stem, _, extension = name_of(self.target.renamed(key)).rpartition(".")
                 stem = stem if stem == str(number).zfill(len(stem)) else f"{number:06}"
                 start = self.patterns(entries[key])[0][0]
                 frames[start] = _Frame(home, number, f"{stem}.{extension}", source)
@@ -125,7 +123,7 @@ class MotWriter(Writer):
         sizes = {head[:2] for head in heads} if self.target.has_pictures else set()
         width, height = sizes.pop() if len(sizes) == 1 else (None, None)
         info = {
-            "name": home.rpartition("/")[2] or given.get("name"),
+            "name": name_of(home) or given.get("name"),
             "imDir": "img1",
             "frameRate": given.get("framerate"),
             "seqLength": last.number,
@@ -136,7 +134,7 @@ class MotWriter(Writer):
         settings = ["[Sequence]", *(f"{name}={value}" for name, value in info.items() if value)]
         files: dict[str, Content] = {
             document: rows(),
-            f"{document.rpartition('/')[0]}/labels.txt": _lines(self.target.catalogue.names),
+            f"{folder_of(document)}/labels.txt": _lines(self.target.catalogue.names),
             posixpath.join(home, SEQUENCE_INFO): _lines(settings),
         }
         for (frame, part), head in zip(frames, heads, strict=True):
@@ -146,8 +144,7 @@ class MotWriter(Writer):
 
     def remarks(self) -> list[tuple[str, str]]:
         renamed = sum(
-            self._frames[self.patterns(entry)[0][0]].name
-            != self.target.renamed(entry.key).rpartition("/")[2]
+            self._frames[self.patterns(entry)[0][0]].name != name_of(self.target.renamed(entry.key))
             for entry in self.target.entries
         )
         cause = f"MOT names a picture by its frame, so {renamed} were numbered in order of name"

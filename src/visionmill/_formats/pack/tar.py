@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from urllib.parse import quote
 
 from visionmill._runtime.digest import digest
+from visionmill._runtime.storage import name_of
 
 BLOCK = 512
 END = bytes(2 * BLOCK)
@@ -23,7 +24,7 @@ def stem_of(key: str) -> str:
     if stem.startswith("_"):
         stem = "%5F" + stem[1:]
     if not 0 < len(stem) <= _LONGEST_STEM:
-        stem = f"{digest(raw)}~{stem.rpartition('/')[2][17 - _LONGEST_STEM :]}"
+        stem = f"{digest(raw)}~{name_of(stem)[17 - _LONGEST_STEM :]}"
     return stem
 
 

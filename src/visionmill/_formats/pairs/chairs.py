@@ -10,6 +10,7 @@ from visionmill._formats.base import TRAIN
 from visionmill._formats.pairs.pair import Folders, Pair, tagged
 from visionmill._formats.source import Source
 from visionmill._runtime.errors import InputError, excerpt
+from visionmill._runtime.storage import folder_of, name_of
 
 SPLIT_LIST = "FlyingChairs_train_val.txt"
 _MEMBER = re.compile(r"(.+)_(?:img[12]\.ppm|flow\.flo)")
@@ -22,7 +23,7 @@ def pairs(folders: Folders) -> Iterator[Pair]:
     ordered = _in_order(stems)
     splits = _listed_splits(folders.source, ordered) if stems else {}
     for stem in ordered:
-        folder, flow = stem.rpartition("/")[0], tagged(stem, "_flow.flo")
+        folder, flow = folder_of(stem), tagged(stem, "_flow.flo")
         pictures = {}
         for view, name in (("first", "_img1"), ("second", "_img2")):
             pictures[view] = folders.present(tagged(stem, f"{name}.png")) or tagged(
@@ -59,7 +60,7 @@ def _listed_splits(source: Source, stems: list[str]) -> dict[str, str]:
     if len(splits) == len(stems):
         return dict(zip(stems, splits, strict=True))
     # A part of the dataset, with the list of the whole.
-    names = [stem.rpartition("/")[2] for stem in stems]
+    names = [name_of(stem) for stem in stems]
     if all(re.fullmatch(r"\d{1,9}", name) and 0 < int(name) <= len(splits) for name in names):
         return {stem: splits[int(name) - 1] for stem, name in zip(stems, names, strict=True)}
     cause = f"it has {len(splits):,} lines for {len(stems):,} pairs; give it one line for each"

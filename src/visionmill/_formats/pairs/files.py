@@ -15,7 +15,7 @@ from visionmill._codecs.motion import MAX_MAP_BYTES, Kind, OutOfRange
 from visionmill._formats.pairs.calibration import Calibration
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.errors import UsageError, VisionmillError, suggest
-from visionmill._runtime.storage import read_file, write_file
+from visionmill._runtime.storage import extension_of, read_file, write_file
 
 Path = str | os.PathLike[str]
 
@@ -131,7 +131,7 @@ def _write_map(
         raise UsageError(
             f"out_of_range cannot be {out_of_range!r}; {suggest(out_of_range, choices)}"
         )
-    file_type = file.rpartition(".")[2].lower()
+    file_type = extension_of(file)
     if valid is None and (kind, file_type) == ("disparity", "png"):
         mask = values != 0
     try:

@@ -12,6 +12,7 @@ from visionmill._formats.pairs import chairs, kitti, middlebury, sintel, things
 from visionmill._formats.pairs.pair import VISIBLE_ONLY, Folders, Pair
 from visionmill._formats.source import Source
 from visionmill._runtime.errors import InputError, warning
+from visionmill._runtime.storage import name_of
 
 LAYOUTS: dict[str, Callable[[Folders], Iterable[Pair]]] = {
     "kitti-scene-flow": kitti.scene_flow_pairs,
@@ -61,7 +62,7 @@ def sight_pairs(source: Source) -> Sighting | None:
 
 def seeming_truth(source: Source) -> str | None:
     """A file or folder that is named as flow or disparity is."""
-    folders = (f for f in source.tree if _TRUTH_FOLDER.fullmatch(f.rpartition("/")[2]))
+    folders = (f for f in source.tree if _TRUTH_FOLDER.fullmatch(name_of(f)))
     return next(itertools.chain(source.label_files("flo", "pfm"), folders), None)
 
 
@@ -75,7 +76,7 @@ def refuse_unread_pairs(source: Source) -> None:
         )
         raise InputError(cause, file=source.storage.address(key), kind="unknown-format")
     for folder, names in source.tree.items():
-        is_left = names and folder.rpartition("/")[2] == "left"
+        is_left = names and name_of(folder) == "left"
         if is_left and source.tree.get(folder.removesuffix("left") + "right") == names:
             cause = "'right' has the same names, but these are read as single pictures, not pairs"
             source.problems.append(warning("unread-pairs", source.storage.address(folder), cause))

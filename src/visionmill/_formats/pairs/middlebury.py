@@ -9,6 +9,7 @@ from dataclasses import replace
 from visionmill._codecs.motion import HEAD_BYTES, is_deep_png
 from visionmill._codecs.pictures import file_type_of_name
 from visionmill._formats.pairs.pair import File, Folders, Pair, following, path
+from visionmill._runtime.storage import folder_of, name_of
 
 _TEST_PART = re.compile(r"test[QHF]|eval-data(-gray)?")
 _FLOW_PART = re.compile(r"(other|eval)-data(-gray)?")
@@ -32,13 +33,13 @@ def stereo_pairs(folders: Folders) -> Iterator[Pair]:
         calibration = folders.present(_file(folders, folder, "calib.txt"))
         if truths or calibration:
             left, right = (_file(folders, folder, f"im{side}.png") for side in (0, 1))
-            part, pictures = folder.rpartition("/")[0], {"left": left, "right": right}
+            part, pictures = folder_of(folder), {"left": left, "right": right}
             split = _split(folders, part)
             yield Pair(left.key, left.key, part, split, pictures, truths, calibration=calibration)
 
 
 def flow_pairs(folders: Folders) -> Iterator[Pair]:
-    with_flow = {key.rpartition("/")[0] for key in folders.source.by_extension.get("flo", ())}
+    with_flow = {folder_of(key) for key in folders.source.by_extension.get("flo", ())}
     for folder, names in folders.source.tree.items():
         part, _, scene = folder.rpartition("/")
         top, _, name = part.rpartition("/")
@@ -68,7 +69,7 @@ def png_flow_pairs(folders: Folders) -> Iterator[Pair]:
 def _may_be_plain_pictures(folders: Folders, pair: Pair) -> bool:
     """`flow.png` beside `step1.png` and `step2.png` may be a chart."""
     key = pair.truths["flow"].key
-    flow, first = (each.rpartition("/")[2] for each in (key, pair.key))
+    flow, first = (name_of(each) for each in (key, pair.key))
     if flow.startswith("flow_") or first.startswith("frame"):
         return False
     return not is_deep_png(folders.source.storage.read(key, 0, HEAD_BYTES))
@@ -93,7 +94,7 @@ def _lone_pair(folders: Folders, folder: str, flows: Sequence[str]) -> Iterator[
 
 
 def _flow_pair(folders: Folders, folder: str, frames: Sequence[File], flow: File | None) -> Pair:
-    key, part = frames[0].key, folder.rpartition("/")[0]
+    key, part = frames[0].key, folder_of(folder)
     pictures, truths = {"first": frames[0], "second": frames[1]}, {"flow": flow} if flow else {}
     is_sparse = flow is not None and flow.key.endswith(".png")
     return Pair(key, key, part, _split(folders, part), pictures, truths, sparse=is_sparse)
@@ -109,5 +110,5 @@ def _file(folders: Folders, folder: str, name: str, mark: str = "") -> File:
 
 
 def _split(folders: Folders, part: str) -> str:
-    is_test = _TEST_PART.fullmatch(part.rpartition("/")[2] or folders.own_name)
+    is_test = _TEST_PART.fullmatch(name_of(part) or folders.own_name)
     return "test" if is_test else folders.split(part)

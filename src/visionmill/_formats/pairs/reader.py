@@ -21,7 +21,7 @@ from visionmill._model.sample import Sample, View
 from visionmill._runtime.arrays import Size
 from visionmill._runtime.errors import InputError, Problem, UsageError, warning
 from visionmill._runtime.lazy import lazy
-from visionmill._runtime.storage import read_whole
+from visionmill._runtime.storage import folder_of, read_whole
 
 Contents = Mapping[str, bytes]  # by key
 # The camera of a later frame, which a variant's calibration holds where it differs.
@@ -49,7 +49,7 @@ class PairReader:
             raise InputError(cause, file=self.storage.address(), kind="no-pictures")
         self.pairs = {pair.key: pair for pair in pairs}
         self.entries = [entry_of(pair) for pair in pairs]
-        self.folders = sorted({key.rpartition("/")[0] for e in self.entries for key in e.files})
+        self.folders = sorted({folder_of(key) for e in self.entries for key in e.files})
         kinds = {pair.ends(link).kind for pair in pairs for link in pair.truths}
         self.catalogue = Catalogue(kinds=frozenset({"pairs", *kinds}))
         if pairs and not kinds and (truth := seeming_truth(source)):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from visionmill._formats.pairs.pair import File, Folders, Pair, following, path
+from visionmill._runtime.storage import name_of
 
 _PASSES = ("clean", "final")
 _PARTS = ("training", "test")
@@ -34,7 +35,7 @@ def _pair(folders: Folders, part: str, rendering: str, scene: str, number: str) 
         home, name = path(part, folder, scene), f"/frame_{frame}.{extension}"
         return File(home + name, (f"{home}-{number}", name))
 
-    is_in_a_part = (part.rpartition("/")[2] or folders.own_name) in _PARTS
+    is_in_a_part = (name_of(part) or folders.own_name) in _PARTS
     first, flow = file(rendering, number, "png"), file("flow", number, "flo")
     return Pair(
         first.key,

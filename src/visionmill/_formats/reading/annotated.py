@@ -22,7 +22,7 @@ from visionmill._model.instances import Instances
 from visionmill._model.sample import MAIN_VIEW, Sample, View
 from visionmill._runtime.errors import Problem, warning
 from visionmill._runtime.lazy import lazy
-from visionmill._runtime.storage import read_whole
+from visionmill._runtime.storage import folder_of, name_of, read_whole
 
 _NOT_LABELLED = 255
 
@@ -57,7 +57,7 @@ class AnnotationReader(ABC):
     def _settle(self, source: Source, entries: Iterable[Entry]) -> None:
         """The last step of opening."""
         self.entries = sorted(entries)
-        folders = {key.rpartition("/")[0] for entry in self.entries for key in entry.files}
+        folders = {folder_of(key) for entry in self.entries for key in entry.files}
         has_pictures_on_top = any("/" not in entry.key for entry in self.entries)
         self.folders = sorted(folders if has_pictures_on_top else folders - {""})
         self.problems[:0] = source.remarks(self.has_pictures or not self.entries)
@@ -72,7 +72,7 @@ class AnnotationReader(ABC):
     def _warn_of_two_split_names(self) -> None:
         """`test/train` may be a trial's training split, or the test pictures of trains."""
         keys = (e.key for e in self.entries if "test/train/" in e.key and e.splits[0] == TRAIN)
-        for folder in dict.fromkeys(key.rpartition("/")[0] for key in keys):
+        for folder in dict.fromkeys(folder_of(key) for key in keys):
             if folder.split("/")[-2:] == ["test", "train"]:
                 cause = "this is taken as training data; if 'train' is a class here, rename it"
                 self._warn("other-split", folder, cause)
@@ -155,7 +155,7 @@ class AnnotationReader(ABC):
         if self.has_pictures and entry.key not in self._fileless:
             return open_picture(content, file, self._options)
         if annotation.embedded:
-            name = entry.key.rpartition("/")[2]
+            name = name_of(entry.key)
             return open_picture(annotation.embedded, f"{label_file} ({name})", self._options)
         if annotation.size:
             return Opened(AbsentPicture(file, annotation.size))

@@ -9,7 +9,7 @@ from typing import Literal
 from visionmill._codecs import npy, rod
 from visionmill._codecs.raw import NOTE_KEYWORD
 from visionmill._runtime.errors import InputError
-from visionmill._runtime.storage import Storage
+from visionmill._runtime.storage import Storage, folder_of, stem_of
 
 # "noted": written by us. "bytes": pictures in 8 bits, as a trainer's cache is.
 Held = Literal["noted", "pictures", "bytes", "other"]
@@ -37,8 +37,8 @@ def stem_it_serves(stem: str) -> str | None:
 
 
 def _named_as_side_files(storage: Storage, keys: Sequence[str]) -> bool:
-    folder = keys[0].rpartition("/")[0] or re.split(r"[/\\]", storage.location())[-1]
-    stems = (key.rpartition("/")[2].rpartition(".")[0] for key in keys)
+    folder = folder_of(keys[0]) or re.split(r"[/\\]", storage.location())[-1]
+    stems = (stem_of(key) for key in keys)
     return bool(_SIDE_FOLDER.search(folder)) or all(map(_SIDE_STEM.search, stems))
 
 

@@ -16,6 +16,7 @@ from visionmill._formats.reading.census import Census
 from visionmill._formats.reading.listing import Listed, Pairing
 from visionmill._formats.source import MAX_DOCUMENT_BYTES, Source
 from visionmill._runtime.errors import InputError
+from visionmill._runtime.storage import name_of
 
 T = TypeVar("T")
 _UNPACK = msgspec.msgpack.Decoder(Annotation)
@@ -50,7 +51,7 @@ class DocumentReader(AnnotationReader):
     def _documents(self, source: Source) -> list[str]:
         keys = source.label_files(*self.extensions)
         ours = [key for key in keys if source.file or self._is_ours(source.head(key))]
-        guesses = [key for key in ours if _NOT_TRUTH.search(key.rpartition("/")[2])]
+        guesses = [key for key in ours if _NOT_TRUTH.search(name_of(key))]
         for key in guesses if len(guesses) < len(ours) else ():
             cause = "it seems to hold predictions; give this file as the source to read it"
             self._warn("second-label", key, cause)

@@ -7,6 +7,7 @@ from visionmill._formats.annotation import Annotation, Note, broken
 from visionmill._formats.base import LabelFrame
 from visionmill._formats.reading.repair import extent_of
 from visionmill._runtime.arrays import Size
+from visionmill._runtime.storage import name_of
 
 _SLACK = 2
 
@@ -19,7 +20,7 @@ def is_in_stored_frame(
     as_stored = asked == "stored"
     if stated == (stored if as_stored else upright) or not (stated or upright != stored):
         return as_stored
-    name, turned = picture.file.replace("\\", "/").rpartition("/")[2], upright != stored
+    name, turned = name_of(picture.file.replace("\\", "/")), upright != stored
     reach = (0.0, 0.0) if annotation.in_shares else extent_of(annotation)
     if stated is None:
         if not as_stored and _fits(reach, stored) and not _fits(reach, upright):

@@ -11,6 +11,7 @@ from visionmill._formats.reading.picture_index import fit, key_for_absent, path_
 from visionmill._formats.source import Source
 from visionmill._formats.splits import in_usual_order, split_of_folder, split_of_path
 from visionmill._runtime.errors import InputError, Problem, UsageError, excerpt, warning
+from visionmill._runtime.storage import folder_of
 
 
 class Listed(NamedTuple):
@@ -53,7 +54,7 @@ class Pairing:
         entries, usual = [], (self._source.file and self._source.split) or TRAIN
         for key, at in self.rows.items():
             row = self._listed[at]
-            split = self._split(row) or split_of_folder(key.rpartition("/")[0]) or usual
+            split = self._split(row) or split_of_folder(folder_of(key)) or usual
             splits = shared.setdefault(split, (split,))
             if key in self._more_splits:
                 splits = in_usual_order({split, *self._more_splits[key]})
@@ -103,7 +104,7 @@ class Pairing:
     def _warn_of_other_splits(self) -> None:
         strays: Counter[tuple[str, str]] = Counter()
         for key, at in self.rows.items() if self.has_pictures else ():
-            row, folder = self._listed[at], key.rpartition("/")[0]
+            row, folder = self._listed[at], folder_of(key)
             own, listed_in = split_of_folder(folder), self._split(row)
             if own and listed_in and own != listed_in and len(path_parts(row.picture)) == 1:
                 strays[row.document, folder] += 1

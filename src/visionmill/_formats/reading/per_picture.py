@@ -15,7 +15,7 @@ from visionmill._formats.reading.picture_index import fit, key_for_absent, place
 from visionmill._formats.source import MAX_LABEL_BYTES, Source, plain_head
 from visionmill._formats.splits import is_split_folder, split_of_folder
 from visionmill._runtime.errors import InputError, excerpt
-from visionmill._runtime.storage import read_whole
+from visionmill._runtime.storage import folder_of, read_whole, stem_of
 
 _SIGNATURE_BYTES = 1 << 20
 
@@ -72,7 +72,7 @@ class PerPictureReader(AnnotationReader):
 
     def _splits(self, picture: str, label: str | None) -> tuple[str, ...]:
         """Empty for a picture that is to be left out."""
-        folders = (key.rpartition("/")[0] for key in (picture, label or ""))
+        folders = (folder_of(key) for key in (picture, label or ""))
         return (next(filter(None, map(split_of_folder, folders)), TRAIN),)
 
     def _side_files(self, picture: str, label: str) -> tuple[str, ...]:
@@ -178,7 +178,7 @@ class PerPictureReader(AnnotationReader):
 
     def _look_up(self, source: Source, reference: str, label: str) -> str | None:
         picture = source.pictures.find(reference, place_of(label))
-        splits = {split_of_folder(key.rpartition("/")[0]) for key in (picture or "", label)}
+        splits = {split_of_folder(folder_of(key)) for key in (picture or "", label)}
         return picture if len(splits - {None}) < 2 else None
 
     def _own_key(self, file: LabelFile) -> str:
@@ -188,14 +188,14 @@ class PerPictureReader(AnnotationReader):
     def _entries(self, source: Source, labels: dict[str, str]) -> Iterator[Entry]:
         left_out = []
         has_backgrounds = self.unlabelled_is_background and self._owns_pictures and not source.file
-        homes = {key.rpartition("/")[0] for key in labels} if has_backgrounds else set()
+        homes = {folder_of(key) for key in labels} if has_backgrounds else set()
         for key in dict.fromkeys([*labels, *(source.pictures.keys if self.has_pictures else ())]):
             label = labels.get(key)
             if label == "" or (label is None and source.pictures.is_aside(key)):
                 continue
             splits = self._splits(key, label)
             # A whole folder without labels is likelier unlabelled than background.
-            if not splits or (label is None and key.rpartition("/")[0] not in homes):
+            if not splits or (label is None and folder_of(key) not in homes):
                 left_out.append(key)
             elif label:
                 yield Entry(key, splits, (key, label, *self._side_files(key, label)), True)
@@ -208,7 +208,7 @@ class PerPictureReader(AnnotationReader):
 
 
 def _stem(path: str) -> str:
-    return path.replace("\\", "/").rpartition("/")[2].rpartition(".")[0]
+    return stem_of(path.replace("\\", "/"))
 
 
 def _folder_name(key: str) -> str:

@@ -11,6 +11,7 @@ from visionmill._codecs.tf_messages import Item, decode_label_map
 from visionmill._formats.source import Source
 from visionmill._formats.tfrecord.files import set_name
 from visionmill._runtime.errors import InputError
+from visionmill._runtime.storage import folder_of, name_of
 
 _SIGNATURE = re.compile(rb"(?m)^[ \t]*item\s*:?\s*[{<\[]")
 _NAMED_SO = re.compile(r"(?i)label[^/]*$")
@@ -38,7 +39,7 @@ class LabelMaps:
         for key in source.named(".*", "pbtxt") + source.named(r"label.?map.*", "txt"):
             is_named_so = key.lower().endswith(".pbtxt") and _NAMED_SO.search(key)
             if is_named_so or _SIGNATURE.search(source.head(key)):
-                self._folders.setdefault(key.rpartition("/")[0], []).append(key)
+                self._folders.setdefault(folder_of(key), []).append(key)
         self._read: dict[str, LabelMap] = {}
 
     def nearest(self, record_file: str) -> list[LabelMap]:
@@ -47,7 +48,7 @@ class LabelMaps:
         above = ("/".join(parts[:depth]) for depth in reversed(range(len(parts))))
         keys = next(filter(None, map(self._folders.get, above)), None)
         keys = keys or [key for each in self._folders.values() for key in each]
-        name = re.escape(set_name(record_file).rpartition("/")[2])
+        name = re.escape(name_of(set_name(record_file)))
         own = [key for key in keys if re.search(rf"(^|[/_-]){name}[-_.][^/]*$", key)]
         maps = [self._load(key) for key in own or keys]
         return list({tuple(sorted(each.by_id.items())): each for each in maps[::-1]}.values())

@@ -10,7 +10,7 @@ from visionmill._codecs.inflating import Inflating, is_compressed
 from visionmill._codecs.records import HEADER_BYTES, Damaged, ReadRange, starts_with_record
 from visionmill._formats.source import Source
 from visionmill._runtime.errors import InputError
-from visionmill._runtime.storage import Storage
+from visionmill._runtime.storage import Storage, name_of
 
 _ENDING = r"(?:tf)?records?|tfrec"
 _SHARD = re.compile(r"[-_.](\d{1,5})-of-(\d{1,5})(?!\d)")
@@ -50,7 +50,7 @@ def missing_shards(keys: Sequence[str]) -> Iterator[tuple[str, str]]:
     """A file of each set that is not whole, and what it lacks."""
     sets: dict[tuple[str, int], dict[int, str]] = {}
     for key in keys:
-        if shard := _SHARD.search(key.rpartition("/")[2]):
+        if shard := _SHARD.search(name_of(key)):
             sets.setdefault((set_name(key), int(shard[2])), {})[int(shard[1])] = key
     for (_, count), present in sets.items():
         if len(present) < count:

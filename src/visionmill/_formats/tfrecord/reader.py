@@ -23,7 +23,7 @@ from visionmill._formats.tfrecord.classes import LabelMap, joined_ids
 from visionmill._formats.tfrecord.features import Example
 from visionmill._formats.tfrecord.scan import Found, Scan
 from visionmill._runtime.errors import InputError, excerpt
-from visionmill._runtime.storage import fold_name
+from visionmill._runtime.storage import fold_name, folder_of
 
 
 class _SelfContained(Source):
@@ -49,7 +49,7 @@ class RecordReader(AnnotationReader):
         self._found = self._by_key(source, scan.found)
         self._settle(source, map(self._entry, self._found))
         on_disk = (entry.files[entry.key in self._fileless :] for entry in self.entries)
-        self.folders = sorted({key.rpartition("/")[0] for keys in on_disk for key in keys} - {""})
+        self.folders = sorted({folder_of(key) for keys in on_disk for key in keys} - {""})
 
     def stamp(self, entry: Entry) -> str:
         picture = "" if entry.key in self._fileless else self.storage.stamp(entry.key)

@@ -9,7 +9,7 @@ from visionmill._codecs.pictures import file_type_of_name
 from visionmill._formats.base import TRAIN
 from visionmill._formats.source import Source
 from visionmill._formats.splits import in_usual_order, is_split_folder, split_of_name
-from visionmill._runtime.storage import fold_name
+from visionmill._runtime.storage import fold_name, name_of
 
 _TASKS = ("main", "", "segmentation", "layout", "action")  # the first to list a picture decides
 _LIST = re.compile(r"(?is)(.*/)?imagesets/(?:(main|segmentation|layout|action)/)?([^/]+)\.txt")
@@ -32,12 +32,12 @@ class ImageSets:
             for line in source.text(key).split("\n"):
                 if name := _name(line):
                     self._add(root, name, rank, split)
-                    self._unmet.setdefault((root, name.rpartition("/")[2]), key)
+                    self._unmet.setdefault((root, name_of(name)), key)
 
     def _add(self, root: str, name: str, rank: tuple[bool, int], split: str) -> None:
         names = self._listed.setdefault(root, {})
         # A path may be another machine's, so it also goes by its last name, marked with a slash.
-        for each in {name, "/" + name.rpartition("/")[2]} if "/" in name else {name}:
+        for each in {name, "/" + name_of(name)} if "/" in name else {name}:
             if each not in names or rank < names[each][0]:
                 names[each] = rank, set()
             if rank == names[each][0]:

@@ -14,6 +14,7 @@ from visionmill._formats.voc import masks, objects
 from visionmill._formats.voc.image_sets import ImageSets
 from visionmill._formats.voc.label_map import PASCAL_CLASSES, VOID, LabelMap, read_label_map
 from visionmill._runtime.errors import InputError, excerpt
+from visionmill._runtime.storage import folder_of, name_of
 
 FRACTIONS = "fractions"  # among a catalogue's kinds: its corners are not all whole numbers
 IN_ANNOTATIONS = re.compile(r"(?is)(.*/)?annotations/(.+)")
@@ -84,7 +85,7 @@ class VocReader(PerPictureReader):
 
     def _after_scan(self, census: Census) -> None:
         if self._at_zero:
-            name = min(self._at_zero).replace("\\", "/").rpartition("/")[2]
+            name = name_of(min(self._at_zero).replace("\\", "/"))
             cause = (
                 f"{len(self._at_zero)} file(s), such as '{name}', have a corner at 0, but VOC "
                 "counts from 1; if these count from 0, use --voc-origin 0"
@@ -96,7 +97,7 @@ class VocReader(PerPictureReader):
             census.declare(PASCAL_CLASSES)
         if of_classes and not 0 < len(self._label_map.names) < VOID:
             cause = f"these masks are not read without a labelmap.txt of 1 to {VOID - 1} classes"
-            self._warn("unread-label", min(of_classes).rpartition("/")[0], cause)
+            self._warn("unread-label", folder_of(min(of_classes)), cause)
             self._masks -= of_classes
         census.kinds.update("semantic" if key in of_classes else "masks" for key in self._masks)
         census.kinds.update([FRACTIONS] * self._has_fractions)
@@ -110,7 +111,7 @@ class VocReader(PerPictureReader):
             return ()
         stem = label.rpartition(".")[0]
         found = IN_ANNOTATIONS.fullmatch(stem)
-        root, name = (found[1] or "", found[2]) if found else ("", stem.rpartition("/")[2])
+        root, name = (found[1] or "", found[2]) if found else ("", name_of(stem))
         keys = (f"{root}{folder}/{name}.png" for folder in (masks.CLASS_MASKS, masks.OBJECT_MASKS))
         return tuple(key for key in keys if key in self._masks)
 

@@ -21,7 +21,7 @@ from visionmill._formats.voc.reader import FRACTIONS, IN_ANNOTATIONS
 from visionmill._formats.writing import Output, Row, Target, Writer, Written, rounded, rows_of
 from visionmill._formats.writing.fitting import Holds, Labelled
 from visionmill._runtime.lazy import lazy
-from visionmill._runtime.storage import Content, Storage
+from visionmill._runtime.storage import Content, Storage, folder_of, name_of
 
 _LABEL_MAP = "labelmap.txt"
 _ALWAYS = {"pose": "Unspecified", "truncated": 0, "difficult": 0}  # many readers need them
@@ -59,7 +59,7 @@ class VocWriter(Writer):
         labelled, rows = output.labelled, rows_of(output.labelled.instances)
         folder, _, name = output.picture_key.rpartition("/")
         root = Element("annotation")
-        add_children(root, {"folder": folder.rpartition("/")[2], "filename": name})
+        add_children(root, {"folder": name_of(folder), "filename": name})
         width, height = labelled.size
         add_children(SubElement(root, "size"), {"width": width, "height": height, "depth": 3})
         add_children(root, {"segmented": int(len(output.label_keys) > 1)})
@@ -125,7 +125,7 @@ class VocWriter(Writer):
     def _needs_lists(self) -> bool:
         """Outside `Annotations`, only if the folders do not tell the splits."""
         return any(
-            entry.splits != (split_of_folder(entry.key.rpartition("/")[0]) or TRAIN,)
+            entry.splits != (split_of_folder(folder_of(entry.key)) or TRAIN,)
             for entry in self.target.entries
         )
 
@@ -134,7 +134,7 @@ class VocWriter(Writer):
         found = IN_ANNOTATIONS.fullmatch(labels[0])
         if not (found or self._needs_lists):
             return "", []
-        root, name = (found[1] or "", found[2]) if found else ("", labels[0].rpartition("/")[2])
+        root, name = (found[1] or "", found[2]) if found else ("", name_of(labels[0]))
         tasks = ["Main", "Segmentation"][: len(labels)]
         names = [*splits, *(["trainval"] if {*splits} & {*SPLITS[:2]} else [])]
         return name, [f"{root}ImageSets/{task}/{each}.txt" for task in tasks for each in names]

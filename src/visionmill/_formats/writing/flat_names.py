@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from visionmill._formats.base import Entry
 from visionmill._formats.splits import is_layout_folder
-from visionmill._runtime.storage import fold_name
+from visionmill._runtime.storage import fold_name, folder_of, name_of
 
 _Prefix = Callable[[list[str]], list[str]]
 # The first that tells a folder's pictures from all others is taken.
@@ -18,12 +18,12 @@ _PREFIXES: tuple[_Prefix, ...] = (
 
 def flat_names(entries: Sequence[Entry], across_splits: bool) -> dict[str, str]:
     """Each key's own file name; in a folder where one of those is taken, led by the folder's."""
-    names = {entry.key: entry.key.rpartition("/")[2] for entry in entries}
+    names = {entry.key: name_of(entry.key) for entry in entries}
     for prefix in _PREFIXES:
         homes: dict[tuple[str, str], set[str]] = {}
         for key, splits, _, _ in entries:
             place = "" if across_splits else splits[0], fold_name(names[key].rpartition(".")[0])
-            homes.setdefault(place, set()).add(key.rpartition("/")[0])
+            homes.setdefault(place, set()).add(folder_of(key))
         clashing = {folder for each in homes.values() if len(each) > 1 for folder in each}
         if not clashing:
             break

@@ -12,7 +12,7 @@ from visionmill._codecs.pictures import file_type_of_name
 from visionmill._formats.base import Catalogue, Entry, NamePattern, Task
 from visionmill._formats.writing.fitting import Holds, Labelled
 from visionmill._runtime.lazy import lazy
-from visionmill._runtime.storage import Content, Storage
+from visionmill._runtime.storage import Content, Storage, folder_of
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class Writer(ABC):
 
     @lazy
     def _a_label_for(self) -> dict[str, str]:
-        return {e.key.rpartition("/")[0]: e.files[1] for e in self.target.entries if e.labelled}
+        return {folder_of(e.key): e.files[1] for e in self.target.entries if e.labelled}
 
 
 def name_pattern(key: str) -> NamePattern:

@@ -11,6 +11,7 @@ from visionmill._formats.writing.flat_names import flat_names
 from visionmill._learn.comparing.sheets import IN_SHARES, Sheet, as_opened, as_written
 from visionmill._learn.comparing.sides import Joined, Side
 from visionmill._runtime.errors import InputError, Problem, warning
+from visionmill._runtime.storage import name_of
 
 _RESULTS = "coco-results"
 _Naming = Callable[[Entry], Hashable]
@@ -82,7 +83,7 @@ def _names_of_ids(truth: Reader, found: Reader, address: str) -> list[str]:
 
 
 def _stem(key: str) -> str:
-    name = key.rpartition("/")[2]
+    name = name_of(key)
     return name.rpartition(".")[0] or name
 
 
@@ -91,7 +92,7 @@ def _by_name(truth: Reader) -> list[tuple[_Naming, _Naming]]:
     flat, across = (flat_names(truth.entries, each) for each in (False, True))
     return [
         (lambda e: e.key, lambda e: e.key),
-        (lambda e: (e.splits[0], flat[e.key]), lambda e: (e.splits[0], e.key.rpartition("/")[2])),
+        (lambda e: (e.splits[0], flat[e.key]), lambda e: (e.splits[0], name_of(e.key))),
         (lambda e: (e.splits[0], _stem(flat[e.key])), lambda e: (e.splits[0], _stem(e.key))),
         (lambda e: _stem(across[e.key]), lambda e: _stem(e.key)),
     ]

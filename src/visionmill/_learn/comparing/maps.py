@@ -12,6 +12,7 @@ from visionmill._learn.comparing.sheets import IN_SHARES, Sheet, as_written
 from visionmill._learn.comparing.sides import Joined, Side
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.errors import InputError, Problem, UsageError, warning
+from visionmill._runtime.storage import stem_of
 from visionmill._scenes.files import File
 from visionmill._scenes.projection import parse_crs, transformed
 from visionmill._scenes.properties import UNNAMED_CLASS
@@ -97,7 +98,7 @@ def _on_scene(side: Vectors | Reader, scene: Scene, problems: list[Problem]) -> 
             problems.append(warning("box-outside", side.file, cause))
         return _side(side, shapes)
     stem, address = File.at(scene.address).stem, side.storage.address()
-    entries = [e for e in side.entries if e.key.rpartition("/")[2].rpartition(".")[0] == stem]
+    entries = [e for e in side.entries if stem_of(e.key) == stem]
     if len(entries) != 1:
         cause = f"it must have one picture named '{stem}', like the scene, and has {len(entries)}"
         raise InputError(cause, file=address, kind="nothing-joins")

@@ -33,7 +33,7 @@ def gpu_is_shared(device: Any = None) -> bool:
         raise UsageError(cause, kind="no-nvml") from error
 
 
-def reserve_gpu_memory(margin_mb: int = 1024, device: Any = None) -> int:
+def reserve_gpu_memory(*, margin_mb: int = 1024, device: Any = None) -> int:
     """Take all free memory but a margin into PyTorch's cache, and return how many bytes that was.
 
     This process's tensors can use it and other processes cannot, until `torch.cuda.empty_cache`.

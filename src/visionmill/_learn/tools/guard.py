@@ -17,7 +17,7 @@ class LossGuard:
     that all decide alike.
     """
 
-    def __init__(self, patience: int = 3, threshold: float | None = None) -> None:
+    def __init__(self, *, patience: int = 3, threshold: float | None = None) -> None:
         if threshold is not None and (not isinstance(threshold, Real) or math.isnan(threshold)):
             raise UsageError(f"threshold must be a number or None, not {threshold!r}")
         self._threshold = math.inf if threshold is None else threshold

@@ -9,7 +9,7 @@ import re
 import smtplib
 import ssl
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from email.message import EmailMessage
 from email.utils import formatdate, make_msgid
 from typing import Any
@@ -44,6 +44,7 @@ class MailSettings:
 
     host: str
     to: str | Sequence[str]
+    _: KW_ONLY
     sender: str | None = None
     security: str = "starttls"
     port: int | None = None

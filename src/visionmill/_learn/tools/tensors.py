@@ -17,7 +17,7 @@ from visionmill._runtime.extras import import_extra
 _WRAPPERS = ("module.", "_orig_mod.")  # what DistributedDataParallel and torch.compile prepend
 
 
-def gradient_norms(model: Any, prefixes: Iterable[str] | None = None) -> dict[str, float]:
+def gradient_norms(model: Any, *, prefixes: Iterable[str] | None = None) -> dict[str, float]:
     """The L2 norm of the gradients of the parameters whose names start with each prefix.
 
     A prefix is of whole parts: `layer1` does not take `layer10`, and `""` takes all. By default

@@ -55,7 +55,8 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.step, self._loss = self.last.record.step, self.last.record.loss
-        self._guard = LossGuard(self.settings.guard.patience, self.settings.guard.threshold)
+        guard = self.settings.guard
+        self._guard = LossGuard(patience=guard.patience, threshold=guard.threshold)
         self._returns, self._waited, self._worked = 0, 0.0, 0.0
         self._log_every = min(max(self.steps // 40, 1), 100)
         self._save_every = self.settings.checkpoint_every or min(max(self.steps // 10, 10), 1000)
