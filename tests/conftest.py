@@ -52,3 +52,19 @@ def coco128(shared):
 def either_way(request):
     with contextlib.nullcontext() if request.param == "as installed" else without_kernels():
         yield
+
+
+@pytest.fixture(scope="module")
+def server():
+    from s3_support import Server, serving
+
+    with serving(app := Server()) as running:
+        app.endpoint = f"http://127.0.0.1:{running.server_port}"
+        yield app
+
+
+@pytest.fixture
+def bucket(server, monkeypatch, tmp_path):
+    from s3_support import new_bucket
+
+    return new_bucket(server, monkeypatch, tmp_path)

@@ -15,6 +15,7 @@ import psutil
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from killing import Killed, make_mortal
 from support import COMMAND, ROW, contents, dataset, identities, kinds, pair, picture, run, write
 
 import visionmill as vm
@@ -222,10 +223,6 @@ def test_a_version_1_ledger_still_says_what_is_ours(tmp_path):
         vm.augment(source, out)
 
 
-class Killed(BaseException):
-    pass
-
-
 STEPS = st.tuples(
     st.lists(
         st.sampled_from(["a.jpg", "A.jpg", "a.png", "a_1.jpg", "a_2.jpg", "b.jpg"]),
@@ -250,18 +247,7 @@ def test_any_history_of_edits_and_deaths_ends_as_a_fresh_run(history):
     """Each run dies at some write or delete, after which it touches nothing, as under kill -9."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         source, out, lives = Path(folder, "in"), Path(folder, "out"), [0]
-
-        def mortal(act):
-            def acting(*arguments):
-                lives[0] -= 1
-                if lives[0] < 0:
-                    raise Killed
-                return act(*arguments)
-
-            return acting
-
-        for name in ("put", "delete"):
-            patch.setattr(storage.LocalStorage, name, mortal(getattr(storage.LocalStorage, name)))
+        make_mortal(patch, lives)
         for names, n, seed, lives[0] in history:
             shutil.rmtree(source, ignore_errors=True)
             for name in names:

@@ -2,12 +2,8 @@
 
 import subprocess
 import sys
-from pathlib import Path
-
-sys.path.append(str(Path(__file__).parents[1] / "store"))
 
 from support import dataset
-from test_s3_storage import bucket, server  # noqa: F401
 
 SCRIPT = """
 import hashlib, sys, visionmill as vm
@@ -34,7 +30,7 @@ print(pool.stats())
 """
 
 
-def test_another_process_goes_on_from_a_bucket(bucket, tmp_path):  # noqa: F811
+def test_another_process_goes_on_from_a_bucket(bucket, tmp_path):
     call = [sys.executable, "-c", SCRIPT, dataset(tmp_path / "data"), f"s3://{bucket.name}/a é/p"]
     unbroken, restored = (
         subprocess.check_output([*call, role]).splitlines() for role in ("save", "load")

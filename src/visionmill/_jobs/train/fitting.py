@@ -186,7 +186,8 @@ class Fitting:
     def _settle_on_gpu(self) -> None:
         gpu, device = self.settings.gpu, self.ranks.device
         if gpu.reserve:
-            self.log.info("%d MB reserved", reserve_gpu_memory(gpu.margin_mb, device) >> 20)
+            reserved = reserve_gpu_memory(margin_mb=gpu.margin_mb, device=device)
+            self.log.info("%d MB reserved", reserved >> 20)
         with contextlib.suppress(UsageError):  # without NVML it cannot be told
             if device.type == "cuda" and gpu_is_shared(device):
                 self.log.warning("Another process computes on %s, which slows both", device)
