@@ -8,9 +8,12 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
+from visionmill._runtime.digest import digest
 from visionmill._runtime.errors import InputError, Problem
 from visionmill._runtime.storage import (
     MAX_FOLDER_DEPTH,
+    UNSETTLED,
+    LocalStorage,
     ReadOnly,
     Storage,
     is_hidden,
@@ -31,6 +34,8 @@ class ZipStorage(ReadOnly):
         self._lock = threading.Lock()
         self.problems: list[Problem] = []
         self._members: dict[str, zipfile.ZipInfo] = {}
+        self._checked_at, self._is_changed = self._stamp_of_archive(), False
+        self._layout = _layout_of(self._archive())
         for member in self._archive().infolist():
             self._take(member)
         self._top = ""
@@ -62,13 +67,17 @@ class ZipStorage(ReadOnly):
 
     def stamp(self, key: str) -> str | None:
         member = self._members.get(key)
-        return None if member is None else f"{member.file_size}-{member.CRC}"
+        return None if member is None or self._has_changed() else f"{member.file_size}-{member.CRC}"
 
     def size(self, key: str) -> int:
         return self._member(key).file_size
 
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes:
         member = self._member(key)
+        if self._has_changed():
+            # Labels that were read on opening would meet the new pictures.
+            cause = "the zip has changed since it was opened; open it again"
+            raise InputError(cause, file=self.address(), kind="changed")
         if start >= member.file_size:
             return b""
         if member.file_size > max(_SMALL, MAX_INFLATION * member.compress_size):
@@ -95,6 +104,23 @@ class ZipStorage(ReadOnly):
             raise InputError("there is no such file", file=self.address(key), kind="unreadable")
         return self._members[key]
 
+    def _stamp_of_archive(self) -> str | None:
+        """Only on a disk: in a bucket it would cost a request for each member."""
+        is_local = isinstance(self._storage, LocalStorage)
+        return (self._storage.stamp(self._key) or "").removesuffix(UNSETTLED) if is_local else None
+
+    def _has_changed(self) -> bool:
+        """New times alone, as after `touch`, are no change."""
+        if (stamp := self._stamp_of_archive()) != self._checked_at:
+            with self._lock:
+                self._opened = None
+                try:
+                    self._is_changed = _layout_of(self._archive()) != self._layout
+                except InputError:
+                    self._is_changed = True
+                self._checked_at = stamp
+        return self._is_changed
+
     def _archive(self) -> zipfile.ZipFile:
         if self._opened is None or self._opened[0] != os.getpid():  # a fork may inherit its lock
             try:
@@ -118,6 +144,11 @@ class ZipStorage(ReadOnly):
             return
         file = self._storage.address(self._key)
         self.problems.append(InputError(cause, file=file, kind="unsafe-path").problem)
+
+
+def _layout_of(archive: zipfile.ZipFile) -> str:
+    members = [(each.filename, each.CRC, each.header_offset) for each in archive.infolist()]
+    return digest(ascii(members).encode())
 
 
 def _name_of(member: zipfile.ZipInfo) -> str:
