@@ -149,7 +149,7 @@ def test_a_padded_sample_gives_its_links_back_exactly():
         (lambda: flow.depth_to_points(np.ones((2, 2)), 5, flow=np.ones((2, 2))), "H x W x 2"),
         (lambda: flow.project([1, 2, 3], 100), "give size"),
         (lambda: flow.project([1, 2], 100, size=(4, 4)), "x 3"),
-        (lambda: flow.point_cloud(WALL, "right"), "neither disparity nor a depth"),
+        (lambda: flow.point_cloud(WALL, view="right"), "neither disparity nor a depth"),
         (lambda: flow.sample_points(flow.point_cloud(WALL), 5, seed=0, max_depth=1), "none of"),
         (lambda: flow.pad(np.ones((2, 2), np.uint8), fill=-1), "uint8 holds"),
         (lambda: flow.pad(np.ones((2, 2)), multiple=0), "whole number"),

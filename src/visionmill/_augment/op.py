@@ -223,8 +223,8 @@ def pixel_ops_of(track: Track) -> set[type[PixelOp]]:
 
 def check_partner(track: Track, own: Array, key: str, partner: Array) -> None:
     """Refuse a partner that does not suit the track's ops or its own picture."""
-    is_alike = (partner.dtype, partner.shape[2]) == (own.dtype, own.shape[2])
-    if not is_alike or partner.dtype == np.float32:  # or what suits the one suits the other
+    is_alike = partner.dtype == own.dtype and partner.shape[2] == own.shape[2]
+    if not is_alike or partner.dtype.kind == "f":  # or what suits the one suits the other
         check_fit(pixel_ops_of(track), partner, key)
     if not is_alike:
         raise RecipeError(f"'{track.key}' and '{key}' differ in type or bands; cannot mix")

@@ -95,7 +95,7 @@ def depth_to_points(
     return Cloud(_lifted(places, values[known], camera).astype(np.float32), pixels)
 
 
-def point_cloud(sample: Sample, view: str | None = None, *, motion: bool = False) -> Cloud:
+def point_cloud(sample: Sample, *, view: str | None = None, motion: bool = False) -> Cloud:
     """The coloured points of a view, from its disparity or else its depth map, and its camera.
 
     view: by default, the first that has either.
@@ -104,7 +104,7 @@ def point_cloud(sample: Sample, view: str | None = None, *, motion: bool = False
     view = _chosen_view(sample, view)
     depth = _depth_of(sample, view)
     if motion:
-        moves, valid = scene_flow(sample, view)
+        moves, valid = scene_flow(sample, view=view)
         depth = depth * valid
     cloud = depth_to_points(depth, _camera(sample, view))
     at = cloud.pixels[:, 1], cloud.pixels[:, 0]
@@ -113,7 +113,7 @@ def point_cloud(sample: Sample, view: str | None = None, *, motion: bool = False
     )
 
 
-def scene_flow(sample: Sample, view: str | None = None) -> tuple[Array, Array]:
+def scene_flow(sample: Sample, *, view: str | None = None) -> tuple[Array, Array]:
     """How each pixel's point moves in space, `H x W x 3` float32, and where that is known.
 
     It takes the view's disparity, its flow, and the later pair's disparity on the view's pixels.

@@ -135,8 +135,13 @@ def is_upright_rectangle(ring: Ring) -> bool:
 
 def centres_within(ring: Ring, size: Size) -> Window:
     """The pixels whose centres lie inside an upright rectangle."""
-    left, top, right, bottom = (max(0, math.ceil(edge - _CENTRE)) for edge in bounds(ring))
-    return left, top, min(right, size[0]), min(bottom, size[1])
+    (left, top, right, bottom), (width, height), up = bounds(ring), size, math.ceil
+    return (
+        up(left - _CENTRE) if left > 0 else 0,
+        up(top - _CENTRE) if top > 0 else 0,
+        width if right >= width else up(right - _CENTRE) if right > 0 else 0,
+        height if bottom >= height else up(bottom - _CENTRE) if bottom > 0 else 0,
+    )
 
 
 def pixel_window(ring: Ring, size: Size) -> Window:

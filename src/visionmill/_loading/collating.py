@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,25 +55,37 @@ class Collator:
 
     def model_on(self, sample: Sample) -> None:
         """For a batch without a sample: its blank rows are shaped like this one."""
-        self.put_pixels(None, sample, None)
+        self.prepare(None, sample, None)()
         self._model = _labels_of(sample, None)
 
     def put(self, at: int, sample: Sample, plan: Plan | None) -> None:
-        self.put_pixels(at, sample, plan)
+        self.prepare(at, sample, plan)()
         self.put_labels(at, sample, plan)
 
-    def put_pixels(self, at: int | None, sample: Sample, plan: Plan | None) -> None:
+    def prepare(self, at: int | None, sample: Sample, plan: Plan | None) -> Callable[[], None]:
+        """A call that puts a row's pixels, and has little else left to do."""
         is_window = windows.is_window(sample)
         self._check_views(sample, is_window)
         if is_window:
-            self._take_window(at, sample, plan)
-        elif len(sample.views) == 1:
-            self._take_only_view(at, sample)
-        else:
-            self._take_views(at, sample)
+            return partial(self._take_window, at, sample, plan)
+        if len(sample.views) > 1:
+            return partial(self._take_views, at, sample)
+        (view,) = sample.views.values()
+        if at is None or not isinstance(pixels := view.pixels, Unrendered):
+            return lambda: self._take_picture(at, self._pixels_of(view), sample)
+        stack, slot, due = self._stack_of("view", "", 1), None, self._shape.dtype
+        if pixels.form and (due is None or pixels.form[1] == due):
+            slot = stack.lend(at, *pixels.form)
+        render = pixels.prepare(slot)
+
+        def put() -> None:
+            if not stack.keep(at, image := render()):
+                self._take_picture(at, image, sample)
+
+        return put
 
     def put_labels(self, at: int, sample: Sample, plan: Plan | None) -> None:
-        """After `put_pixels`. This makes the row valid."""
+        """After its pixels. This makes the row valid."""
         if (most := self._shape.max_objects) is not None:
             count = max(len(view.instances) for view in sample.views.values())
             if count > most:
@@ -115,15 +128,7 @@ class Collator:
     ) -> Batch:
         return Batch(images, rows, model, epoch, self._shape, name)
 
-    def _take_only_view(self, at: int | None, sample: Sample) -> None:
-        (view,) = sample.views.values()
-        if isinstance(pixels := view.pixels, Unrendered) and at is not None:
-            slot = None
-            if pixels.form and (self._shape.dtype is None or pixels.form[1] == self._shape.dtype):
-                slot = self._stack_of("view", "", 1).lend(at, *pixels.form)
-            image = pixels.decode(slot)
-        else:
-            image = self._pixels_of(view)
+    def _take_picture(self, at: int | None, image: Array, sample: Sample) -> None:
         self._fill("view", "", at, [image], self._type_of(sample, image), sample)
 
     def _take_views(self, at: int | None, sample: Sample) -> None:

@@ -65,12 +65,17 @@ class Stack:
         assert self._array is not None
         return self._bands_last(self._array)
 
+    def keep(self, at: int, values: Array) -> bool:
+        """`put`, if these lie in their slot already; returns whether they do."""
+        lender, lent = self._lent.get(at, (None, None))
+        self._is_filled[at] = is_in_place = values is lent and lender is self._array
+        return is_in_place
+
     def put(self, at: int, values: Array) -> None:
         assert self._array is not None, "put() needs model_on()"
-        self._is_filled[at] = True
-        lender, lent = self._lent.pop(at, (None, None))
-        if values is lent and lender is self._array:
+        if self.keep(at, values):
             return
+        self._is_filled[at] = True
         slot = self._bands_last(self._array)[at]
         if values.shape[0] > slot.shape[0] or values.shape[1] > slot.shape[1]:
             self._too_large[at] = values

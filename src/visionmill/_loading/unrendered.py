@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from visionmill._augment import cpu
 from visionmill._augment.layers import Layer
-from visionmill._augment.sources import Sources, pixels_at_hand
+from visionmill._augment.sources import Deferred, Sources, pixels_at_hand
 from visionmill._augment.steps import Track
 from visionmill._loading.collection import about
 from visionmill._runtime.arrays import Array
+
+T = TypeVar("T")
 
 
 class Unrendered:
@@ -24,18 +27,28 @@ class Unrendered:
         self._track, self._sources, self._view, self._layers = track, sources, view, layers
         self.size = width, height = track.chain.size
         self.form: tuple[tuple[int, ...], np.dtype[Any]] | None = None
-        for layer in layers:
-            _ = layer._chain.footprint  # traced now, while that code is in the processor's cache
         if keeps_type:
             like = pixels_at_hand(sources.sample.views[view])
             self.form = (height, width, like.shape[2]), like.dtype
 
-    def decode(self, into: Array | None = None) -> Array:
-        """into: where the backend may draw; it then returns that very array."""
+    def decode(self) -> Array:
+        return self.prepare(None)()
+
+    def prepare(self, into: Array | None) -> Callable[[], Array]:
+        """A call that renders. It returns `into` itself if it could draw there."""
         sources = self._sources
+        arguments = self._track, sources, self._view, self._layers, into
+        if isinstance(sources.sample.views[self._view].pixels, Deferred):
+            # Decoded only when it is due, it is still in the processor's cache to be warped.
+            return partial(self._naming_errors, cpu.render, *arguments)
+        return partial(self._naming_errors, self._naming_errors(cpu.prepare, *arguments))
+
+    def _naming_errors(self, call: Callable[..., T], *arguments: Any) -> T:
+        watch = self._sources.watch
+        watch.switch("warp")
         try:
-            return cpu.render(self._track, sources, self._view, self._layers, into)
+            return call(*arguments)
         except Exception as error:
-            raise about(sources.sample.key, error)  # noqa: B904
+            raise about(self._sources.sample.key, error)  # noqa: B904
         finally:
-            sources.watch.switch("collate")
+            watch.switch("collate")

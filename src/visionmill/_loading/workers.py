@@ -108,7 +108,8 @@ class Job:
         plans = self._each(sources, lambda row: maker.plan(draws[row], sources[row]))
         made = self._each(plans, lambda row: maker.for_a_batch(plans[row], sources[row]))
         trace.watch.switch("collate")
-        shown = self._each(made, lambda row: collator.put_pixels(row, made[row], plans[row]))
+        puts = self._each(made, lambda row: collator.prepare(row, made[row], plans[row]))
+        shown = self._each(puts, lambda row: puts[row]())
         self._each(shown, lambda row: collator.put_labels(row, made[row], plans[row]))
         trace.watch.switch("collate")
         return count
