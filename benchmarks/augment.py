@@ -33,9 +33,9 @@ METHOD = f"""Pictures written a second by the whole command, start-up included, 
     decodes each source once, and encodes and writes it 7
     times unchanged. All write JPEG at quality 95, 4:2:0. Our hue and saturation are a matrix on
     chroma, where the peer's go through HSV, and our padding stays black, where the peer's gets
-    noise. A 1080p picture is 12 photos of coco128 with their boxes."""
-ON_THE_PROFILE = """The target's allowance supposes that both cores work throughout, but start-up
-    runs on one, so it costs twice its share."""
+    noise. A 1080p picture is 12 photos of coco128 with their boxes. The slower peer of
+    the first round gets no more."""
+ON_THE_PROFILE = "Start-up runs on one core while the other waits, so it costs twice its share."
 
 
 def commands(source: Path, out: Path) -> dict[str, list[object]]:
@@ -49,8 +49,11 @@ def commands(source: Path, out: Path) -> dict[str, list[object]]:
 
 def rates_of(source: Path, out: Path, rounds: int) -> dict[str, list[float]]:
     due, rates = 8 * len(inputs.photos_of(source)), {}
-    for _ in range(rounds):
-        for runner, command in commands(source, out).items():
+    contenders = commands(source, out)
+    for number in range(rounds):
+        if number == 1:
+            del contenders[min(PEER, STRONGER_PEER, key=rates.__getitem__)]
+        for runner, command in contenders.items():
             seconds = seconds_of(*command, env=NO_KERNEL if runner == PLAIN else None)
             rates.setdefault(runner, []).append(due / seconds)
             print(f"{source.name}, {runner}: {seconds:.2f} s", file=sys.stderr)
@@ -76,21 +79,20 @@ def measure(bench: Bench) -> Section:
     rates_of(few, out, bench.size(0, 1, 1))  # every contender's files are then compiled and cached
     large = inputs.mosaics(bench.coco128, bench.scratch / "mosaics", bench.size(2, 64, 64))
     sets = {
-        "coco128": (bench.size(few, bench.coco128, bench.coco128), bench.size(1, 5, 7)),
-        "1080p": (large, bench.size(1, 3, 7)),
+        "coco128": (bench.size(few, bench.coco128, bench.coco128), bench.size(2, 5, 7)),
+        "1080p": (large, bench.size(1, 5, 7)),
     }
     columns, profiles, targets = {}, {}, []
     for title, (source, rounds) in sets.items():
         rates = rates_of(source, out, rounds)
         median = {runner: statistics.median(each) for runner, each in rates.items()}
-        fastest = max(PEER, STRONGER_PEER, key=median.__getitem__)
+        fastest = max(PEER, STRONGER_PEER, key=lambda peer: rates[peer][0])
         ours, plain = (Ratio.of(rates[runner], rates[fastest]) for runner in (OURS, PLAIN))
         columns[title] = {
             "Sources, rounds": f"{len(inputs.photos_of(source))}, {rounds}",
             **{runner: f"{rate:,.0f}" for runner, rate in median.items()},
             "Ratio to the faster peer": ours,
             "The same without the kernel": plain,
-            "Ratio to the first script": Ratio.of(rates[OURS], rates[PEER]),
         }
         goal = GOALS[title]
         targets.append(

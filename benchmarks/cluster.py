@@ -29,7 +29,7 @@ FORMULA = """Say that a sample takes a worker *t*, and the driver *d* of CPU tim
 
 def overhead(bench: Bench) -> tuple[str, float]:
     """Also a worker's seconds for one photo."""
-    count, seconds = bench.size(8, 500, 4_500), {}
+    count, seconds = bench.size(8, 400, 4_500), {}
     source = inputs.copies(bench.coco128, bench.scratch / "photos", count)
     for executor in ("auto", "threads", "ray"):
         flags = "--executor", executor, "--workers", WORKERS
@@ -88,7 +88,7 @@ def driver(bench: Bench, count: int, variants: int) -> list[float]:
 def measure(bench: Bench) -> Section:
     beside, work = overhead(bench)
     # Variants cost the driver little and the workers much, so only a small run has them.
-    runs = bench.size([(60, 7)], [(20_000, 0), (2_500, 7)], [(10**5, 0), (10**6, 0), (10**4, 7)])
+    runs = bench.size([(60, 7)], [(10_000, 0), (2_000, 7)], [(10**5, 0), (10**6, 0), (10**4, 7)])
     rows = []
     for count, variants in runs:
         d, s, m = driver(bench, count, variants)

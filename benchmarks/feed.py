@@ -255,7 +255,7 @@ def compare(bench: Bench, data: str, source: Path, rounds: int, seconds: float) 
 
 
 def measure(bench: Bench) -> Section:
-    rounds, seconds = bench.size((1, 0.05), (5, 1.0), (7, 2.0))
+    rounds, seconds = bench.size((1, 0.05), (5, 0.8), (7, 2.0))
     mosaics = inputs.mosaics(bench.coco128, bench.scratch / "mosaics", bench.size(16, 64, 64))
     small = compare(bench, "coco128", bench.coco128, rounds, seconds)
     large = compare(bench, "1080p", mosaics, rounds, seconds)

@@ -198,7 +198,7 @@ def photos(folder: object, count: int) -> list[vm.Sample]:
 def measure(bench: Bench) -> Section:
     warnings.filterwarnings("ignore", module="albumentations")
     cv2.setNumThreads(0)
-    count, rounds = bench.size((1, 1), (16, 5), (32, 7))
+    count, rounds = bench.size((1, 1), (16, 3), (32, 7))
     samples, cases = photos(bench.coco128, count), [*geometry(), *colour(), *effects()]
     rows, alike = [], []
     for each in cases:

@@ -38,7 +38,8 @@ HOW = """`make figures` measures all this and writes this page. `ARGS="--only fe
     and a ratio shows their range."""
 ON_TARGETS = f"""Ratios are to the fastest peer in the same run, on {WORKERS} cores. The kernel is
     the optional native code, which `VISIONMILL_NATIVE=0` turns off. The profiles below show where
-    the time goes."""
+    one worker's time goes, and how long a picture could take if all workers kept that pace and met
+    the target."""
 
 
 class Origin(NamedTuple):

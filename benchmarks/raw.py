@@ -54,6 +54,8 @@ def plain_night(
 
 
 def check_that_both_do_the_same(sample: vm.Sample) -> None:
+    # At its final size: two resizers round apart, and near white the curve magnifies one level.
+    sample = vm.Sample.from_arrays(cv2.resize(sample.image, (SIDE, 384)), boxes=[[0, 0, 9, 9]])
     ours = vm.Recipe.named("raw")(sample, seed=0)
     sensor = ours.views["image"].sensor
     gains = np.array([1 / sensor.red_gain, 1, 1 / sensor.blue_gain]) / sensor.rgb_gain
