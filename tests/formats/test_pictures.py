@@ -207,3 +207,14 @@ def test_a_huge_picture_is_refused_from_its_header(tmp_path):
     for content in (png, jpeg):
         with pytest.raises(vm.InputError, match="the limit is 250 million"):
             opened(tmp_path, bytes(content))
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("orientation", [None, *range(1, 9)])
+def test_only_exif_without_a_turn_is_plainly_upright(order, orientation):
+    tags = Image.Exif()
+    tags.endian = order
+    tags.update({0x010F: "Maker", 0x0131: "Tool"} | ({0x0112: orientation} if orientation else {}))
+    exif = tags.tobytes()
+    assert is_plainly_upright(exif) == (orientation in (None, 1))
+    assert not is_plainly_upright(exif[:20])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from typing import NamedTuple
 
 from visionmill._runtime.arrays import Size
@@ -9,6 +10,8 @@ from visionmill._runtime.arrays import Size
 _FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
 _SCAN, _APP1 = 0xDA, 0xE1
 _MODES = {1: "L", 3: "RGB", 4: "CMYK"}
+_BYTE_ORDERS = {b"Exif\0\0II*\0": "<", b"Exif\0\0MM\0*": ">"}
+_UPRIGHT = 0x0112, 3, 1, 1  # the orientation's tag, as one 16-bit number, which is 1
 
 
 class Header(NamedTuple):
@@ -37,3 +40,16 @@ def read_header(content: bytes) -> Header | None:
         return None
     size = frame[3] << 8 | frame[4], frame[1] << 8 | frame[2]
     return Header(size, exif, _MODES[frame[5]]) if min(size) else None
+
+
+def is_plainly_upright(exif: bytes) -> bool:
+    """Whether a sound EXIF block gives no turn, as most do. False where it takes a closer look."""
+    if (order := _BYTE_ORDERS.get(exif[:10])) is None:
+        return False
+    try:
+        start = 6 + struct.unpack_from(f"{order}I", exif, 10)[0]
+        end = start + 2 + 12 * struct.unpack_from(f"{order}H", exif, start)[0]
+        entries = struct.iter_unpack(f"{order}HHIH2x", exif[start + 2 : end])
+    except struct.error:
+        return False
+    return all(entry == _UPRIGHT for entry in entries if entry[0] == _UPRIGHT[0])

@@ -14,7 +14,7 @@ from PIL import Image
 
 from visionmill._codecs import jpeg, jpeg_native, png, tiff
 from visionmill._codecs.binary import LFS_POINTER
-from visionmill._codecs.jpeg_header import read_header
+from visionmill._codecs.jpeg_header import is_plainly_upright, read_header
 from visionmill._runtime.arrays import SIZE_LIMIT, Array, Size, to_8_bits, within_size_limit
 from visionmill._runtime.errors import InputError, RecipeError, VisionmillError
 
@@ -227,7 +227,7 @@ def _pillow_reader(file_type: str) -> Any:
 
 
 def _orientation(exif: bytes | None) -> int:
-    if not exif:
+    if not exif or is_plainly_upright(exif):
         return 1
     tags = Image.Exif()
     try:
