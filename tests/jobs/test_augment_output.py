@@ -80,7 +80,7 @@ def test_painted_shapes_are_found_again_under_their_boxes(extension, tmp_path):
 
 def test_coco128(coco128, tmp_path):
     result = vm.augment(coco128, tmp_path)
-    assert (result.processed, result.skipped, result.pictures) == (128, 0, 1024)
+    assert (result.processed, result.skipped, result.samples) == (128, 0, 1024)
     assert kinds(result) == ["missing-label"] * 2 + ["orphan-label"] * 2 + ["split-overlap"]
     sources = sorted((coco128 / "images/train2017").iterdir())
     assert len(split_files(tmp_path, "train")) == len(list(tmp_path.glob("labels/*/*.txt"))) == 1024

@@ -110,7 +110,14 @@ def test_ctrl_c_stops_a_single_run_so_that_it_can_go_on(tmp_path):
         assert b"run the same command" in process.stderr.read()
     assert process.returncode == 130
     result = vm.augment(source, tmp_path / "out")
-    assert result.unchanged and result.processed and result.pictures == 200 * 8 + 1
+    assert result.unchanged and result.processed and result.samples == 200 * 8 + 1
+
+
+def test_preview_takes_a_split(source, tmp_path):
+    assert vm.preview(source, tmp_path / "a.png", n=0).samples == 3
+    assert vm.preview(source, tmp_path / "a.png", n=0, split="valid").samples == 1
+    with pytest.raises(vm.UsageError, match="no split 'test'"):
+        vm.preview(source, tmp_path / "a.png", split="test")
 
 
 def test_file_names_cannot_steer_the_terminal(source):

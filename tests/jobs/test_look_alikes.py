@@ -75,7 +75,7 @@ def test_a_relation_that_is_none_can_be_ignored(tmp_path):
         vm.split(src, out, ignore_relations=["clips"])
     _, result = run_json("split", src, out, "--ignore-relations", "clips", "--fresh")
     assert result["splits"] == {"train": 8, "val": 1, "test": 1}
-    assert vm.split(src, out).groups == 10
+    assert vm.split(src, out).groups_dealt == 10
     with pytest.raises(vm.UsageError, match="among clips"):
         vm.check(src, ignore_relations="duplicates")
 

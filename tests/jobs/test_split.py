@@ -42,7 +42,7 @@ def test_s1_ten_videos_give_eight_and_two(tmp_path):
     result = vm.split(add(tmp_path / "src", stems), tmp_path / "out", ratios="80/20")
     videos = {(stem[:2], split) for stem, split in places(tmp_path / "out").items()}
     assert Counter(split for _, split in videos) == {"train": 8, "val": 2}
-    assert result.splits == {"train": 80, "val": 20} and result.groups == 10
+    assert result.splits == {"train": 80, "val": 20} and result.groups_dealt == 10
 
 
 def test_s1_one_video_is_cut_into_blocks_with_a_gap(tmp_path):

@@ -389,3 +389,17 @@ def test_flow_is_drawn_in_middlebury_s_colours(tmp_path):
     wheel = [[255, 0, 0], [255, 229, 0], [0, 209, 255], [88, 0, 255], [255] * 3, [0] * 3]
     assert np.abs(drawn[2] - wheel).max() <= 15
     assert vm.preview(make.kitti(tmp_path / "in"), tmp_path / "sheet.png", n=1).samples == 2
+
+
+@pytest.mark.parametrize("recipe", ["flow", "stereo"])
+def test_named_recipes_take_kitti_2012_whose_flow_cannot_be_mirrored(tmp_path, recipe):
+    source, out = tmp_path / "in", tmp_path / "out"
+    make.kitti(source, 2012)
+    result = vm.augment(source, out, n=4, recipe=recipe, size=96, workers=0)
+    assert (result.skipped, result.samples, result.format) == (
+        0,
+        len(vm.open(out)),
+        "kitti-scene-flow",
+    )
+    assert result.samples == 11 and not kinds(vm.check(out, workers=0), "error")
+    assert not kinds(vm.preview(source, tmp_path / "sheet.png", recipe=recipe, size=96), "error")

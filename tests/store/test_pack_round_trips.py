@@ -155,7 +155,7 @@ def test_a_decoded_pack_is_mapped_and_unpacks_losslessly(tmp_path):
     vm.convert(pack, tmp_path / "out", to="yolo")
     picture = Image.open(io.BytesIO((tmp_path / "out/images/train/p0.png").read_bytes()))
     assert picture.format == "PNG" and np.array_equal(picture, data[0].image)
-    assert vm.augment(pack, tmp_path / "more", n=1).pictures == 7
+    assert vm.augment(pack, tmp_path / "more", n=1).samples == 7
     assert vm.inspect(pack).instances == 4 and not kinds(vm.check(pack), "error")
 
 

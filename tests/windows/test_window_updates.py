@@ -185,6 +185,29 @@ def test_outputs_that_are_not_ours(source, out):
         assert vm.windows(source, source / "inside", **SHORT).clips == 2
 
 
+def test_an_output_among_the_frames_is_refused_before_anything_is_written(source):
+    before = contents(source)
+    with pytest.raises(vm.UsageError, match="lies among the source's frames") as refusal:
+        vm.windows(source, source / "b/img1/windows", **SHORT)
+    assert refusal.value.kind == "output-in-source"
+    assert contents(source) == before and not (source / "b/img1/windows").exists()
+
+
+def test_progress_counts_frames_also_within_one_video(source, out, tmp_path):
+    seen = []
+    vm.windows(source / "a.mp4", out, on_progress=lambda *counts: seen.append(counts), **SHORT)
+    assert seen == [(done, 12) for done in range(13)]
+    seen.clear()
+    vm.windows(source, tmp_path / "both", on_progress=lambda *counts: seen.append(counts), **SHORT)
+    assert seen == sorted(set(seen)) and (seen[0], seen[-1]) == ((0, 20), (20, 20))
+
+
+def test_without_its_packages_it_names_the_video_extra(source, out, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(vm.UsageError, match=r'pip install "visionmill\[video\]"'):
+        vm.windows(source, out, **SHORT)
+
+
 def test_commands_for_single_pictures_refuse_windows(source, out, tmp_path):
     vm.windows(source, out, **SHORT)
     other = tmp_path / "other"

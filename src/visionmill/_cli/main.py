@@ -10,6 +10,7 @@ from typer import Option
 import visionmill as vm
 from visionmill._cli import process, report
 from visionmill._cli.commands import COMMANDS
+from visionmill._cli.help import Command
 from visionmill._cli.options import Debug
 
 app = typer.Typer(
@@ -18,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
 
@@ -43,7 +44,7 @@ def main() -> None:
     arguments = sys.argv[1:]
     # Typer builds the flags of every command that it knows, and a run needs those of one.
     for command in [each for each in COMMANDS if [each.__name__] == arguments[:1]] or COMMANDS:
-        app.command()(command)
+        app.command(cls=Command)(command)
     try:
         status = app(arguments, prog_name="visionmill", standalone_mode=False)
     except (KeyboardInterrupt, typer.Abort):

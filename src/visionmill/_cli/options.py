@@ -1,73 +1,138 @@
-"""Arguments and flags that several commands share."""
+"""Arguments and flags that several commands share. One name means one thing in all of them."""
 
 import functools
 import inspect
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from visionmill._runtime.errors import UsageError
+
+# Headings in --help.
+RUNNING, READING = "How it runs", "How the source is read"
+MODEL, MAP_LABELS = "The model", "Labels on a map"
+_CLASS_FILES = (".txt", ".names", ".yaml", ".yml", ".json", ".pbtxt")
+_WORKERS = "By default one per core."
+_Command = Callable[..., int]
+
+
+def value(metavar: str, text: str, heading: str | None = None, *, name: str = "") -> Any:
+    """A flag that takes a value."""
+    return Option(*name.split(), metavar=metavar, help=text, rich_help_panel=heading)
+
+
+def switch(name: str, text: str, heading: str | None = None) -> Any:
+    return Option(name, help=text, rich_help_panel=heading)
+
+
 Source = Annotated[
-    str, Argument(metavar="SRC", help="A dataset: a folder, a label file or a .zip.")
+    str, Argument(metavar="SRC", help="A dataset: a folder, a label file or a .zip; or s3://.")
 ]
-RecipeOption = Annotated[str, Option("--recipe", metavar="NAME|FILE", help="See `recipes`.")]
-Size = Annotated[
-    int | None, Option(metavar="PIXELS", help="The output's side, for a named recipe.")
-]
-Seed = Annotated[int, Option(help="Another seed gives other variants.")]
-Plugins = Annotated[
-    list[str] | None, Option("--plugin", metavar="FILE.py", help="Run a file that defines ops.")
-]
-Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
-Debug = Annotated[bool, Option("--debug", help="Show a traceback on an error.")]
 Output = Annotated[
     str, Argument(metavar="OUT", help="The folder to write, or to bring up to date.")
 ]
-Workers = Annotated[int | None, Option(help="By default, one per core.")]
-Backend = Annotated[str, Option(metavar="auto|cpu|torch", help="What does the pixels.")]
-BackendDevice = Annotated[
-    str | None, Option(metavar="cpu|cuda|mps", help="For torch; by default CUDA if there is any.")
-]
-Executor = Annotated[str, Option(metavar="auto|threads|ray", help="Where the work runs.")]
-Address = Annotated[
-    str | None, Option(metavar="HOST:PORT", help="A Ray cluster; by default, a local Ray starts.")
-]
-Prune = Annotated[bool, Option("--prune", help="Remove outputs whose source is gone.")]
-Strict = Annotated[bool, Option("--strict", help="Stop at the first bad file.")]
+Json = Annotated[bool, switch("--json", "Print one JSON object on standard output.")]
+Debug = Annotated[bool, switch("--debug", "Show a traceback on an error.")]
 
+RecipeOption = Annotated[str, value("NAME|FILE", "See `visionmill recipes`.", name="--recipe")]
+Size = Annotated[int | None, value("PIXELS", "The output's side, for a named recipe.")]
+Seed = Annotated[int, value("N", "Another seed gives other variants.")]
+Split = Annotated[str | None, value("NAME", "Use only this split: train, val or test.")]
+SameFormat = Annotated[str | None, value("FORMAT", "The output's format; by default the source's.")]
+Plugins = Annotated[
+    list[str] | None, value("FILE.py", "Run a file that defines ops.", name="--plugin")
+]
+
+Workers = Annotated[int | None, value("N", _WORKERS, RUNNING)]
+Backend = Annotated[str, value("auto|cpu|torch", "What makes the pixels.", RUNNING)]
+BackendDevice = Annotated[
+    str | None, value("cpu|cuda|mps", "For torch; by default CUDA if there is any.", RUNNING)
+]
+
+AllClasses = Annotated[str | None, value("A,B,...|FILE", "All the output's classes, in order.")]
+ModelClasses = Annotated[str | None, value("A,B,...|FILE", "Its class names, in order.", MODEL)]
+Layout = Annotated[str | None, value("NAME", "Its family, if that cannot be told.", MODEL)]
+InputSize = Annotated[int | None, value("PIXELS", "Its input's side, if that is open.", MODEL)]
+ModelDevice = Annotated[str, value("auto|cpu|cuda", "Where it runs.", MODEL)]
+Nms = Annotated[float, value("SHARE", "The most IoU within a class; 1 keeps all.", MODEL)]
+
+LabelsCrs = Annotated[
+    str | None, value("CRS|pixel|scene", "Their coordinates, if the file is wrong.", MAP_LABELS)
+]
+ClassProperty = Annotated[str | None, value("NAME", "The property with the class.", MAP_LABELS)]
+Layer = Annotated[str | None, value("NAME", "The layer, in a GeoPackage of several.", MAP_LABELS)]
+
+_RUNNING = {
+    "strict": (bool, False, None, "Stop at the first bad file."),
+    "prune": (bool, False, None, "Remove outputs whose source is gone."),
+    "workers": (int, None, "N", _WORKERS),
+    "executor": (str, "auto", "auto|threads|ray", "Where the work runs."),
+    "address": (str, None, "HOST:PORT", "A Ray cluster; by default a local Ray starts."),
+}
 _READING = {
-    "format": (str, "NAME", "The source's format, if it cannot be told."),
-    "images": (str, "FOLDER", "Where the pictures are, if not with the labels."),
-    "task": (str, "detect|segment|obb|pose", "Which labels to take, and what YOLO rows hold."),
-    "label_frame": (str, "upright|stored", "How EXIF-turned pictures were labelled."),
-    "voc_origin": (int, "1|0", "The number of the first pixel in VOC files."),
-    "raw": (bool, None, "Read PNG and TIFF as linear counts, and prefer RAW files to JPEG."),
-    "bayer": (str, "RGGB|GRBG|GBRG|BGGR|none", "The pattern of RAW mosaics."),
-    "black_level": (float, "COUNT", "The RAW value that becomes 0."),
-    "white_level": (str, "COUNT|14bit|99%", "The RAW value that becomes 1."),
+    "format": (str, None, "NAME", "The source's format, if it cannot be told."),
+    "images": (str, None, "FOLDER", "Where the pictures are, if not with the labels."),
+    "task": (str, None, "detect|segment|obb|pose", "Which labels to take; what YOLO rows hold."),
+    "label_frame": (str, None, "upright|stored", "How EXIF-turned pictures were labelled."),
+    "voc_origin": (int, None, "1|0", "The number of the first pixel in VOC files."),
+    "raw": (bool, None, None, "Read PNG and TIFF as linear counts, and prefer RAW files to JPEG."),
+    "bayer": (str, None, "RGGB|GRBG|GBRG|BGGR|none", "The pattern of RAW mosaics."),
+    "black_level": (float, None, "COUNT", "The RAW value that becomes 0."),
+    "white_level": (str, None, "COUNT|14bit|99%", "The RAW value that becomes 1."),
 }
 
 
-def reads_a_dataset(command: Callable[..., int]) -> Callable[..., int]:
-    """Give a command the flags of `vm.open`. Those that were set arrive in its `**reading`."""
+def reads_a_dataset(command: _Command) -> _Command:
+    """Give a command the flags of `vm.open`. Those that were set arrive in its `**` keywords."""
+    return _with_flags(_READING, READING, command)
+
+
+def runs_on_workers(*, but: tuple[str, ...] = ()) -> Callable[[_Command], _Command]:
+    """Likewise for --strict, --prune, --workers, --executor and --address."""
+    flags = {name: flag for name, flag in _RUNNING.items() if name not in but}
+    return functools.partial(_with_flags, flags, RUNNING)
+
+
+def _with_flags(flags: Mapping[str, tuple[Any, ...]], heading: str, command: _Command) -> _Command:
     signature = inspect.signature(command)
-    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-    flags = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[
-                kind | None, Option(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
-            ],
-        )
-        for name, (kind, metavar, text) in _READING.items()
-    ]
+    parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    for name, (kind, default, metavar, text) in flags.items():
+        flag = value(metavar, text, heading, name=f"--{name.replace('_', '-')}")
+        annotation = Annotated[kind | None, flag]  # type: ignore[valid-type]
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        parameters.append(inspect.Parameter(name, keyword, default=default, annotation=annotation))
 
     @functools.wraps(command)
     def with_flags(**given: Any) -> int:
-        return command(**{k: v for k, v in given.items() if v is not None or k not in _READING})
+        return command(**{k: v for k, v in given.items() if v is not None or k not in flags})
 
-    with_flags.__signature__ = signature.replace(parameters=own + flags)  # type: ignore[attr-defined]
-    with_flags.__annotations__ = {p.name: p.annotation for p in own + flags}
+    with_flags.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {p.name: p.annotation for p in parameters}
     return with_flags
+
+
+def band_numbers(text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(band) for band in text.split(",")]
+    except ValueError:
+        raise UsageError(f"--bands takes numbers such as 3,2,1, not '{text}'") from None
+
+
+def names_or_file(text: str | None) -> list[str] | str | None:
+    """What --classes was given."""
+    if not text or text.lower().endswith(_CLASS_FILES) or "://" in text or os.path.isfile(text):
+        return text
+    return [name.strip() for name in text.split(",")]
+
+
+def class_names(text: str | None) -> list[str] | None:
+    """Likewise, with a file's names read."""
+    given = names_or_file(text) or None
+    if not isinstance(given, str):
+        return given
+    from visionmill._learn.class_names import read_names
+
+    names = read_names(given)
+    return list(names.values() if isinstance(names, Mapping) else names)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import re
 import sys
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from visionmill._cli.process import INTERRUPTED
@@ -42,31 +40,39 @@ def finish_writing(result: Any, summary: str, as_json: bool) -> int:
     """As `finish`, for a job that may have been stopped, or have skipped every source."""
     status = finish(result, summary, as_json)
     if result.pending:
-        say("Stopped early; run the same command to go on.")
-        return INTERRUPTED
+        return stopped_early()
     in_vain = any(problem.kind == "nothing-done" for problem in result.problems)
     return status if result.processed + result.unchanged and not in_vain else 2
 
 
-def what_is_held(result: Any, out: str) -> str:
-    held = f"{count(result.samples, 'sample')} ({largest(result.splits)})"
-    lines = [
-        f"{tally(result)}.",
-        f"{out} holds {held} and {count(result.instances, 'object')}, as {result.format}.",
-    ]
-    if result.lost:
-        lines += [
-            "It has no place for:",
-            *(f"  {loss.what}: {loss.count:,}" for loss in result.lost),
-        ]
+def stopped_early() -> int:
+    say("Stopped early; run the same command to go on.")
+    return INTERRUPTED
+
+
+def what_was_done(result: Any, out: str, held: str, unit: str = "Sources") -> str:
+    """The summary of every job that writes: what this run did, and what the output now holds."""
+    lines = [f"{tally(result, unit)}, in {result.seconds:.1f} s."]
+    lines += [f"{out} holds {held}."] * bool(result.samples)
+    if lost := getattr(result, "lost", None):
+        lines += ["It has no place for:", *(f"  {loss.what}: {loss.count:,}" for loss in lost)]
     return "\n".join(lines)
+
+
+def dataset(result: Any, noun: str = "sample") -> str:
+    held = with_largest(count(result.samples, noun), result.splits)
+    return f"{held} and {count(result.instances, 'object')}, as {result.format}"
 
 
 def fail(error: Exception, as_json: bool) -> int:
     if isinstance(error, VisionmillError):
         problem = error.problem
     elif hasattr(error, "format_message"):  # the argument parser's
-        problem = Problem("wrong-call", "error", "", error.format_message())
+        message = error.format_message()
+        if (call := getattr(error, "ctx", None)) and message and not message.startswith("Usage:"):
+            end = "" if message.endswith((".", "?", ")")) else "."
+            message += f"{end} See `{call.command_path} --help`."
+        problem = Problem("wrong-call", "error", "", message)
     else:
         message = f"unexpected {type(error).__name__}: {error}; --debug shows where"
         problem = Problem("unexpected", "error", "", message)
@@ -92,14 +98,14 @@ def tell(problems: Sequence[Problem]) -> None:
             say(f"{severity}: and {len(group) - shown:,} more of kind {kind}; --json lists all")
 
 
-def tally(result: Any) -> str:
+def tally(result: Any, unit: str = "Sources") -> str:
     parts = [f"{result.processed:,} processed", f"{result.unchanged:,} unchanged"]
     parts += [
         f"{getattr(result, n):,} {n}"
         for n in ("skipped", "pruned", "pending")
         if getattr(result, n)
     ]
-    return "Sources: " + ", ".join(parts)
+    return f"{unit}: " + ", ".join(parts)
 
 
 class PassTeller:
@@ -116,60 +122,19 @@ class PassTeller:
         self._pending = result.pending
 
 
-def new_bar(unit: str, ending: str, **options: Any) -> Any:
-    """A rich progress display in our style, not yet started; None without a terminal."""
-    if not sys.stderr.isatty():
-        return None
-    from rich import progress
-    from rich.console import Console
-
-    return progress.Progress(
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        f"{unit},",
-        progress.TimeRemainingColumn(),
-        ending,
-        console=Console(file=sys.stderr),  # the real one: a running bar replaces sys.stderr
-        transient=True,
-        redirect_stdout=False,
-        **options,
-    )
-
-
-@contextlib.contextmanager
-def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
-    """A bar on a terminal, shown only while there is work."""
-    # Refreshing by itself takes a thread, and workers are forked.
-    if (bar := new_bar("sources", "left", auto_refresh=False)) is None:
-        yield None
-        return
-    task, drawn_at = bar.add_task(""), 0.0
-
-    def update(done: int, total: int) -> None:
-        nonlocal drawn_at
-        if done == 0 < total:
-            bar.reset(task, total=total)
-            bar.start()
-        elif 0 < done == total:
-            bar.stop()
-        bar.update(task, completed=done)
-        if done < total and time.monotonic() - drawn_at > 0.2:
-            bar.refresh()
-            drawn_at = time.monotonic()
-
-    try:
-        yield update
-    finally:
-        bar.stop()
-
-
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def largest(counts: Mapping[str, int]) -> str:
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"
+
+
+def with_largest(text: str, counts: Mapping[str, int]) -> str:
+    """The first five counts follow in brackets, if there are any."""
     parts = [f"{name}: {number:,}" for name, number in list(counts.items())[:5]]
-    return ", ".join(parts) + (", ..." if len(counts) > len(parts) else "")
+    parts += ["..."] * (len(counts) > len(parts))
+    return f"{text} ({', '.join(parts)})" if parts else text
 
 
 def table(rows: Mapping[str, str]) -> str:

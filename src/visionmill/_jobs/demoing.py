@@ -29,7 +29,7 @@ class DemoResult:
     source: str
     output: str
     preview: str
-    pictures: int
+    samples: int
     problems: list[Problem]
 
 
@@ -49,7 +49,7 @@ def demo(folder: str | os.PathLike[str] = "visionmill-demo") -> DemoResult:
     output = os.path.join(folder, "augmented")
     result = augment(source.address(), output)
     sheet = preview(source.address(), os.path.join(folder, "preview.jpg"), samples=3)
-    return DemoResult(source.address(), output, sheet.file, result.pictures, result.problems)
+    return DemoResult(source.address(), output, sheet.file, result.samples, result.problems)
 
 
 def paint_scene(random: KeyedRandom) -> tuple[Array, list[str]]:

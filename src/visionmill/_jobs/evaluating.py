@@ -12,8 +12,8 @@ import numpy as np
 
 from visionmill._formats.base import Reader, Reading, ReadOptions
 from visionmill._formats.dataset import holds_pairs, open_reader, require_samples
+from visionmill._jobs.arguments import entries_of_split, read_options
 from visionmill._jobs.pairs.scoring import PairScores, score_file, score_pairs
-from visionmill._jobs.predict.pictures import entries_of_split
 from visionmill._learn.comparing.datasets import join_datasets
 from visionmill._learn.comparing.maps import join_on_a_map
 from visionmill._learn.comparing.sides import Joined, in_truths_classes
@@ -88,7 +88,7 @@ def evaluate(
     labels_crs, class_property, layer, and the keywords of `vm.open`: how to read the truth.
     """
     require_share("score", score)
-    options = ReadOptions(**reading)
+    options = read_options(evaluate, reading)
     problems: list[Problem] = []
     ours: Vectors | Reader
     for_boxes = scene or labels_crs or class_property or layer or max_detections is not None

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, Unpack
 
 from visionmill._codecs.pictures import AbsentPicture
-from visionmill._formats.base import Entry, Reader, Reading, ReadOptions
+from visionmill._formats.base import Entry, Reader, Reading
 from visionmill._formats.dataset import reader_of, require_samples
 from visionmill._formats.source import open_source
 from visionmill._formats.splits import in_usual_order
 from visionmill._formats.windows import is_windows
+from visionmill._jobs.arguments import OnProgress, read_options
 from visionmill._model.sample import Sample
 from visionmill._runtime.errors import InputError, Problem
 from visionmill._runtime.executors import InChunks, make_executor
@@ -65,10 +66,14 @@ class _Seen(NamedTuple):
 
 
 def inspect(
-    src: str | os.PathLike[str], *, workers: int | None = None, **reading: Unpack[Reading]
+    src: str | os.PathLike[str],
+    *,
+    workers: int | None = None,
+    on_progress: OnProgress | None = None,
+    **reading: Unpack[Reading],
 ) -> InspectResult:
     """Count a dataset's samples and objects. Pictures are not decoded."""
-    source = open_source(os.fspath(src), ReadOptions(**reading))
+    source = open_source(os.fspath(src), read_options(inspect, reading))
     if is_windows(source):
         from visionmill._jobs.windows.inspecting import inspect_windows
 
@@ -84,7 +89,10 @@ def inspect(
     backgrounds = 0
     executor = InChunks(make_executor("auto", workers), _SAMPLES_A_TASK)
     results = executor.map(functools.partial(_look, reader), reader.entries)
-    for entry, (seen, found) in zip(reader.entries, results, strict=True):
+    on_progress, total = on_progress or (lambda done, total: None), len(reader.entries)
+    on_progress(0, total)
+    for done, (entry, (seen, found)) in enumerate(zip(reader.entries, results, strict=True), 1):
+        on_progress(done, total)
         problems += found
         if seen is not None:
             split = entry.splits[0]

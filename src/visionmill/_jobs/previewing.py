@@ -10,13 +10,15 @@ import numpy as np
 
 from visionmill._augment.recipe import Recipe, resolve
 from visionmill._codecs.pictures import encode_picture, file_type_of_name
-from visionmill._formats.base import TRAIN, Reading, ReadOptions
+from visionmill._formats import dataset
+from visionmill._formats.base import TRAIN, Reading
 from visionmill._formats.dataset import reader_of, require_pictures
 from visionmill._formats.source import open_source
 from visionmill._formats.window_arrays import is_window_arrays
 from visionmill._formats.windows import is_windows
+from visionmill._jobs.arguments import entries_of_split, read_options
 from visionmill._jobs.output.making import NotedPartners
-from visionmill._jobs.pairs.recipes import default_for
+from visionmill._jobs.pairs.recipes import fitted, fitted_name
 from visionmill._model.drawing import write_text
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.errors import InputError, Problem, RecipeError, UsageError, whole_number
@@ -40,6 +42,7 @@ def preview(
     *,
     n: int = 3,
     samples: int = 6,
+    split: str | None = None,
     recipe: Recipe | str | os.PathLike[str] = "default",
     size: int | None = None,
     seed: int = 0,
@@ -47,16 +50,17 @@ def preview(
 ) -> PreviewResult:
     """Draw a row per sample: the original, then the first `n` variants that `augment` makes.
 
-    `out` is a picture file, or a folder to put preview.jpg in. Rows are spread over the training
-    split.
+    `out` is a picture file, or a folder to put preview.jpg in. Rows are spread over `split`,
+    or else over the training pictures.
     """
     chosen_recipe = resolve(recipe, size)
     n, samples = whole_number("n", n, 0, 31), whole_number("samples", samples, 1, 64)
-    source = open_source(os.fspath(src), ReadOptions(**reading))
-    if is_window_arrays(source) or is_windows(source):
+    source = open_source(os.fspath(src), read_options(preview, reading))
+    if is_windows(source) or is_window_arrays(source):
         from visionmill._jobs.window_previews import preview_windows
 
-        return preview_windows(os.fspath(src), os.fspath(out), chosen_recipe, n, samples, seed)
+        data = dataset.open(src, split, format=source.options.format)
+        return preview_windows(data, os.fspath(out), chosen_recipe, n, samples, seed)
     reader = reader_of(source)
     require_pictures(reader)
     file = os.fspath(out)
@@ -67,7 +71,8 @@ def preview(
         cause = "the sheet would become one of the source's pictures; put it elsewhere"
         raise UsageError(cause, file=file, kind="output-in-source")
 
-    entries = [entry for entry in reader.entries if entry.splits[0] == TRAIN] or reader.entries
+    training = [entry for entry in reader.entries if entry.splits[0] == TRAIN]
+    entries = entries_of_split(reader, split) if split else training or reader.entries
     stride = max(1, len(entries) // samples)
     problems, rows = list(reader.problems), []
     # Evenly spread; the neighbours stand in for broken ones.
@@ -75,8 +80,8 @@ def preview(
         try:
             sample, _, warnings, _ = reader.parse(entry, reader.read(entry))
             partners = NotedPartners(reader, entries)
-            gives_way = recipe == "default" and len(sample.views) > 1
-            fitting = default_for(sample, size) if gives_way else chosen_recipe
+            name = fitted_name(recipe) if len(sample.views) > 1 else None
+            fitting = fitted(name, sample, size) if name else chosen_recipe
             variants = [
                 fitting(sample, seed=seed, variant=number, partners=partners)
                 for number in range(1, n + 1)

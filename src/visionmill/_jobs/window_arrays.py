@@ -18,7 +18,8 @@ from visionmill._formats.window_arrays import ARRAYS, NAME
 from visionmill._formats.window_arrays.writing import label_in, label_of, write_arrays
 from visionmill._formats.windows import is_windows
 from visionmill._formats.windows.dataset import WindowsDataset
-from visionmill._jobs.convert.job import ConvertResult, Loss
+from visionmill._jobs.arguments import OnProgress
+from visionmill._jobs.results import DatasetResult, Loss
 from visionmill._loading import windows
 from visionmill._loading.stacking import as_halves
 from visionmill._model.sample import Sample
@@ -43,8 +44,8 @@ def convert_to_arrays(
     sources: Sequence[str | os.PathLike[str]],
     out: str | os.PathLike[str],
     stop: threading.Event | None,
-    on_progress: Callable[[int, int], None] | None,
-) -> ConvertResult:
+    on_progress: OnProgress | None,
+) -> DatasetResult:
     """`out` is one .npz file, or a folder that gets one for each split."""
     started, source = time.perf_counter(), open_source(os.fspath(sources[0]), ReadOptions())
     if len(sources) > 1 or not is_windows(source):
@@ -53,11 +54,10 @@ def convert_to_arrays(
     data = WindowsDataset(source.storage)
     folder, files, stale = _files(os.fspath(out), data)
     counts = Counter(data._splits())
-    result = ConvertResult(
-        format=NAME, samples=len(data), instances=0, classes=data.classes,
+    result = DatasetResult(
+        format=NAME, samples=len(data), classes=data.classes,
         splits={name: counts[name] for name in SPLITS if name in counts},
         lost=[Loss("windows' boxes, track ids, frame numbers and future frames", len(data))],
-        processed=0, unchanged=0, skipped=0, pruned=0, pending=0, seconds=0.0,
     )  # fmt: skip
     if len(files) < len(counts):
         cause = "it holds all the splits together; give a folder as the output for one file each"

@@ -23,10 +23,10 @@ _WHITE, _CENTRE, _MASK = (255, 255, 255), (255, 40, 40), (0, 160, 255)
 
 
 def preview_windows(
-    src: str, out: str, recipe: Recipe, variants: int, samples: int, seed: int
+    data: dataset.Dataset, out: str, recipe: Recipe, variants: int, samples: int, seed: int
 ) -> PreviewResult:
     file = out if file_type_of_name(out) else open_storage(out).address("preview.jpg")
-    rows, problems = _rows(dataset.open(src), recipe, variants, samples, seed)
+    rows, problems = _rows(data, recipe, variants, samples, seed)
     write_file(file, encode_picture(sheet(rows), file_type_of_name(file) or "jpeg", 90))
     return PreviewResult(file, len(rows) // (variants + 1), problems)
 

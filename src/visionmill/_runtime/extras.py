@@ -13,5 +13,5 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
         return import_module(module)
     except ImportError as error:
         package = module.partition(".")[0]
-        cause = f'{purpose} needs {package}: run `pip install ".[{extra}]"` in a clone'
+        cause = f'{purpose} needs {package}: run `pip install "visionmill[{extra}]"`'
         raise UsageError(cause, kind="missing-extra") from error

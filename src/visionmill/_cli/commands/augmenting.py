@@ -2,72 +2,69 @@
 
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 import visionmill as vm
-from visionmill._cli import process, report
+from visionmill._cli import process, progress, report
 from visionmill._cli.options import (
-    Address,
+    RUNNING,
     Backend,
     BackendDevice,
     Debug,
-    Executor,
     Json,
     Output,
     Plugins,
-    Prune,
     RecipeOption,
+    SameFormat,
     Seed,
     Size,
     Source,
-    Strict,
-    Workers,
+    Split,
     reads_a_dataset,
+    runs_on_workers,
+    switch,
+    value,
 )
 from visionmill._cli.report import count
 
 
 @reads_a_dataset
+@runs_on_workers()
 def augment(
     src: Source,
     out: Output,
-    n: Annotated[int, Option("-n", "--variants", help="Variants of each training picture.")] = 7,
+    n: Annotated[int, value("N", "Variants of each training picture.", name="-n --variants")] = 7,
     recipe: RecipeOption = "default",
     size: Size = None,
     seed: Seed = 0,
-    quality: Annotated[int, Option(help="JPEG and WebP quality, 1 to 100.")] = 95,
-    workers: Workers = None,
-    prune: Prune = False,
-    verify: Annotated[bool, Option("--verify", help="Read all back; mend altered files.")] = False,
-    watch: Annotated[bool, Option("--watch", help="Keep going as files arrive.")] = False,
-    interval: Annotated[float, Option(help="Seconds between rescans while watching.")] = 120,
-    to: Annotated[str | None, Option(metavar="FORMAT", help="By default, the source's.")] = None,
-    npy: Annotated[bool, Option("--npy", help="Write RAW as float32 .npy, not PNG.")] = False,
-    strict: Strict = False,
     plugins: Plugins = None,
+    to: SameFormat = None,
+    quality: Annotated[int, value("1..100", "Of JPEG and WebP.")] = 95,
+    npy: Annotated[bool, switch("--npy", "Write RAW as float32 .npy, not PNG.")] = False,
+    verify: Annotated[
+        bool, switch("--verify", "Read all back; mend altered files.", RUNNING)
+    ] = False,
+    watch: Annotated[bool, switch("--watch", "Keep going as files arrive.", RUNNING)] = False,
+    interval: Annotated[float, value("SECONDS", "Between rescans while watching.", RUNNING)] = 120,
     backend: Backend = "cpu",
     device: BackendDevice = None,
-    executor: Executor = "auto",
-    address: Address = None,
     json: Json = False,
     debug: Debug = False,
-    **reading: Any,
+    **shared: Any,
 ) -> int:
-    """Write originals and variants, with their labels, ready for a trainer."""
+    """Write originals and their variants, with labels."""
     process.prepare(plugins)
-    with process.stop_on_signals() as stop, report.progress_bar() as on_progress:
+    with progress.stoppable("sources") as hooks:
         if watch:
             report.say(f"Watching {src}; Ctrl-C stops.")
         result = vm.augment(
-            src, out, n=n, recipe=recipe, size=size, seed=seed, quality=quality, workers=workers,
-            prune=prune, verify=verify, watch=watch, interval=interval, backend=backend,
-            executor=executor, address=address, stop=stop, on_progress=on_progress,
-            on_pass=report.PassTeller(), to=to, npy=npy, strict=strict, device=device, **reading,
+            src, out, n=n, recipe=recipe, size=size, seed=seed, to=to, quality=quality, npy=npy,
+            verify=verify, watch=watch, interval=interval, backend=backend, device=device,
+            on_pass=report.PassTeller(), **hooks, **shared,
         )  # fmt: skip
-    summary = (
-        f"{report.tally(result)}.\n{out} holds {count(result.pictures, 'picture')}; "
-        f"{result.written:,} written in {result.seconds:.1f} s."
-    )
+    held = f"{count(result.samples, 'sample')}, as {result.format}"
+    held += f"; this run wrote {result.written:,}" * bool(result.written)
+    summary = report.what_was_done(result, out, held)
     if watch:
         return report.finish(result, summary, json, tell_problems=False)
     return report.finish_writing(result, summary, json)
@@ -79,42 +76,39 @@ def preview(
     out: Annotated[
         str, Argument(metavar="OUT", help="A .jpg or .png, or a folder for preview.jpg.")
     ],
-    n: Annotated[int, Option("-n", "--variants", help="Variants beside each original.")] = 3,
-    samples: Annotated[int, Option(help="Rows on the sheet.")] = 6,
+    n: Annotated[int, value("N", "Variants beside each original.", name="-n --variants")] = 3,
+    samples: Annotated[int, value("N", "Rows on the sheet.")] = 6,
+    split: Split = None,
     recipe: RecipeOption = "default",
     size: Size = None,
     seed: Seed = 0,
     plugins: Plugins = None,
     json: Json = False,
     debug: Debug = False,
-    **reading: Any,
+    **shared: Any,
 ) -> int:
-    """Draw a sheet of originals and variants with their labels."""
+    """Draw a sheet of originals and variants, with labels."""
     process.prepare(plugins)
     result = vm.preview(
-        src, out, n=n, samples=samples, recipe=recipe, size=size, seed=seed, **reading
+        src, out, n=n, samples=samples, split=split, recipe=recipe, size=size, seed=seed, **shared
     )
-    return report.finish(result, f"Drew {count(result.samples, 'sample')} in {result.file}", json)
+    return report.finish(result, f"{result.file} shows {count(result.samples, 'sample')}.", json)
 
 
 def recipes(
     name: Annotated[str | None, Argument(metavar="[NAME]", help="A recipe's name or file.")] = None,
     size: Size = None,
     from_albumentations: Annotated[
-        str | None, Option(metavar="FILE", help="Convert a pipeline that A.save wrote.")
+        str | None, value("FILE", "Convert a pipeline that A.save wrote.")
     ] = None,
     plugins: Plugins = None,
     json: Json = False,
     debug: Debug = False,
 ) -> int:
-    """List the named recipes, or print one as YAML to start from."""
+    """List the named recipes, or print one as YAML."""
     process.prepare(plugins)
     result = vm.recipes(name, size=size, from_albumentations=from_albumentations)
     return report.finish(result, result.yaml or "\n".join(result.names), json, is_answer=True)
 
 
-COMMANDS = (
-    augment,
-    preview,
-    recipes,
-)
+COMMANDS = (augment, preview, recipes)

@@ -3,35 +3,34 @@
 from collections import Counter
 from typing import Annotated, Any
 
-from typer import Option
-
 import visionmill as vm
-from visionmill._cli import process
-from visionmill._cli import report as printing
+from visionmill._cli import process, progress, report
 from visionmill._cli.options import (
-    Address,
     Debug,
-    Executor,
     Json,
     Output,
-    Prune,
+    SameFormat,
     Source,
-    Strict,
-    Workers,
     reads_a_dataset,
+    runs_on_workers,
+    switch,
+    value,
 )
+from visionmill._cli.report import with_largest
 
+_RELATED = "Related pictures"
 Group = Annotated[
     str | None,
-    Option(metavar="REGEX", help="Paths in which it captures the same text belong together."),
+    value("REGEX", "Paths in which it captures the same text belong together.", _RELATED),
 ]
 GroupByFolder = Annotated[
     bool | None,
-    Option("--group-by-folder/--no-group-by-folder", help="A folder's pictures belong together."),
+    switch(
+        "--group-by-folder/--no-group-by-folder", "A folder's pictures belong together.", _RELATED
+    ),
 ]
 IgnoreRelations = Annotated[
-    str | None,
-    Option(metavar="A,B", help="Any of clips, near-duplicates, scenes and variants."),
+    str | None, value("A,B,...", "Any of clips, near-duplicates, scenes and variants.", _RELATED)
 ]
 _LEFT_OUT = {
     "variant": "variants of pictures in val or test, which hold only originals",
@@ -41,81 +40,72 @@ _LEFT_OUT = {
 
 
 @reads_a_dataset
+@runs_on_workers(but=("strict", "prune"))
 def check(
     src: Source,
-    report: Annotated[
-        str | None, Option(metavar="FILE.html", help="Write a page with plots and pictures.")
+    page: Annotated[
+        str | None, value("FILE.html", "Write a page with plots and pictures.", name="--report")
     ] = None,
-    csv: Annotated[str | None, Option(metavar="FILE.csv", help="Write the problems.")] = None,
+    csv: Annotated[str | None, value("FILE.csv", "Write the problems as a table.")] = None,
     group: Group = None,
     group_by_folder: GroupByFolder = None,
     ignore_relations: IgnoreRelations = None,
-    workers: Workers = None,
-    executor: Executor = "auto",
-    address: Address = None,
     json: Json = False,
     debug: Debug = False,
-    **reading: Any,
+    **shared: Any,
 ) -> int:
-    """Find broken files, faulty labels, duplicates and leaks between splits."""
+    """Find broken files, bad labels, duplicates and leaks."""
     process.prepare()
-    with printing.progress_bar() as on_progress:
+    with progress.bar("samples") as on_progress:
         result = vm.check(
-            src, report=report, csv=csv, group=group, group_by_folder=bool(group_by_folder),
-            ignore_relations=ignore_relations or (), workers=workers, executor=executor,
-            address=address, on_progress=on_progress, **reading,
+            src, report=page, csv=csv, group=group, group_by_folder=bool(group_by_folder),
+            ignore_relations=ignore_relations or (), on_progress=on_progress, **shared,
         )  # fmt: skip
-    table = {"samples": f"{result.samples:,} ({printing.largest(result.splits)})"}
+    table = {"samples": with_largest(f"{result.samples:,}", result.splits)}
     for severity in ("error", "warning"):
         kinds = Counter(p.kind for p in result.problems if p.severity == severity)
-        listed = f" ({printing.largest(dict(kinds.most_common()))})" if kinds else ""
-        table[f"{severity}s"] = f"{kinds.total():,}{listed}"
-    table |= {name: file for name, file in (("report", report), ("csv", csv)) if file}
-    return printing.finish(result, printing.table(table), json, is_answer=True)
+        table[f"{severity}s"] = with_largest(f"{kinds.total():,}", dict(kinds.most_common()))
+    table |= {name: file for name, file in (("report", page), ("csv", csv)) if file}
+    return report.finish(result, report.table(table), json, is_answer=True)
 
 
 @reads_a_dataset
+@runs_on_workers()
 def split(
     src: Source,
     out: Output,
     ratios: Annotated[
-        str | None, Option(metavar="TRAIN/VAL[/TEST]", help="As last time, or else 80/10/10.")
+        str | None, value("TRAIN/VAL[/TEST]", "As last time, or else 80/10/10.")
     ] = None,
-    seed: Annotated[int | None, Option(help="As last time, or else 0.")] = None,
-    to: Annotated[str | None, Option(metavar="FORMAT", help="By default, the source's.")] = None,
+    seed: Annotated[int | None, value("N", "As last time, or else 0.")] = None,
+    to: SameFormat = None,
+    fresh: Annotated[bool, switch("--fresh", "Assign every picture anew.")] = False,
     group: Group = None,
     group_by_folder: GroupByFolder = None,
     ignore_relations: IgnoreRelations = None,
     gap: Annotated[
-        int | None,
-        Option(metavar="FRAMES", help="Left out where a clip is cut; 12, or 0 for windows."),
+        int | None, value("FRAMES", "Left out where a clip is cut: 12, or 0 for windows.", _RELATED)
     ] = None,
     keep_variants: Annotated[
         bool | None,
-        Option("--keep-variants/--no-keep-variants", help="Allow variants in val and test."),
+        switch("--keep-variants/--no-keep-variants", "Allow variants in val and test.", _RELATED),
     ] = None,
-    fresh: Annotated[bool, Option("--fresh", help="Assign every picture anew.")] = False,
-    strict: Strict = False,
-    prune: Prune = False,
-    workers: Workers = None,
-    executor: Executor = "auto",
     json: Json = False,
     debug: Debug = False,
-    **reading: Any,
+    **shared: Any,
 ) -> int:
-    """Copy a dataset into train, val and test, with related pictures in one split."""
+    """Copy a dataset into train, val and test, without leaks."""
     process.prepare()
-    with process.stop_on_signals() as stop, printing.progress_bar() as on_progress:
+    with progress.stoppable("sources") as hooks:
         result = vm.split(
-            src, out, ratios=ratios, seed=seed, to=to, group=group,
+            src, out, ratios=ratios, seed=seed, to=to, fresh=fresh, group=group,
             group_by_folder=group_by_folder, ignore_relations=ignore_relations, gap=gap,
-            keep_variants=keep_variants, fresh=fresh, strict=strict, prune=prune, workers=workers,
-            executor=executor, stop=stop, on_progress=on_progress, **reading,
+            keep_variants=keep_variants, **hooks, **shared,
         )  # fmt: skip
-    lines = [printing.what_is_held(result, out) if result.groups else f"{printing.tally(result)}."]
+    lines = [report.what_was_done(result, out, report.dataset(result))]
     lines += ["Left out:"] * bool(result.left_out)
     lines += [f"  {_LEFT_OUT[why]}: {len(keys):,}" for why, keys in result.left_out.items()]
-    return printing.finish_writing(result, "\n".join(lines), json)
+    return report.finish_writing(result, "\n".join(lines), json)
 
 
 COMMANDS = (check, split)

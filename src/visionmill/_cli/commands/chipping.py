@@ -2,114 +2,106 @@
 
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 import visionmill as vm
-from visionmill._cli import process, report
+from visionmill._cli import process, progress, report
 from visionmill._cli.options import (
-    Address,
+    MAP_LABELS,
+    AllClasses,
+    ClassProperty,
     Debug,
-    Executor,
     Json,
+    LabelsCrs,
+    Layer,
     Output,
-    Strict,
-    Workers,
+    band_numbers,
+    class_names,
     reads_a_dataset,
+    runs_on_workers,
+    switch,
+    value,
 )
+from visionmill._cli.report import count
 
-_LABELS, _PIXELS, _WINDOWS, _SPLITS = "Labels", "Pixels", "Windows", "Validation"
+_OBJECTS, _PIXELS, _WINDOWS, _SPLITS = "Objects", "Pixels", "Windows", "Validation"
 Files = list[str] | None
 
 
-def _option(metavar: str, text: str, panel: str) -> Any:
-    return Option(metavar=metavar, help=text, rich_help_panel=panel)
-
-
-def _flag(name: str, text: str, panel: str | None = None) -> Any:
-    return Option(name, help=text, rich_help_panel=panel)
-
-
 @reads_a_dataset
+@runs_on_workers()
 def chip(
     scenes: Annotated[
         list[str], Argument(metavar="SCENE...", help="GeoTIFF, VRT or picture files; or a dataset.")
     ],
     out: Output,
-    to: Annotated[str, Option(metavar="FORMAT", help="yolo, coco, tfrecord, pack...")] = "yolo",
-    labels: Annotated[Files, _option("FILE", "One for each scene; or a folder.", _LABELS)] = None,
-    labels_crs: Annotated[
-        str | None, _option("CRS|pixel|scene", "If the file's is wrong.", _LABELS)
-    ] = None,
-    class_property: Annotated[str | None, _option("NAME", "What holds the class.", _LABELS)] = None,
-    classes: Annotated[str | None, _option("A,B,...", "All classes, in order.", _LABELS)] = None,
-    layer: Annotated[str | None, _option("NAME", "A GeoPackage's layer.", _LABELS)] = None,
-    buffer: Annotated[
-        float | None, _option("PIXELS", "Points' and lines' radius.", _LABELS)
-    ] = None,
-    min_visible: Annotated[float, _option("SHARE", "Of a cut object, to keep it.", _LABELS)] = 0.25,
-    blank_fragments: Annotated[
-        bool, _flag("--blank-fragments", "Black out the rest.", _LABELS)
-    ] = False,
-    shapes: Annotated[bool, _flag("--shapes", "Keep outlines, not only boxes.", _LABELS)] = False,
-    size: Annotated[int, _option("PIXELS", "A chip's side.", _WINDOWS)] = 300,
-    windows: Annotated[str, _option("sliding|random", "How they are put.", _WINDOWS)] = "sliding",
-    stride: Annotated[
-        int | None, _option("PIXELS", "By default, by object size.", _WINDOWS)
-    ] = None,
-    per_object: Annotated[int, _option("N", "Random windows around each.", _WINDOWS)] = 1,
-    negatives: Annotated[float | None, _option("RATIO", "Empty chips per other.", _WINDOWS)] = None,
-    aoi: Annotated[Files, _option("FILE", "Polygons that chips must lie in.", _WINDOWS)] = None,
-    seed: Annotated[int, _option("N", "For windows, negatives and blocks.", _WINDOWS)] = 0,
-    bands: Annotated[str | None, _option("3,2,1", "Counted from 1.", _PIXELS)] = None,
-    gsd: Annotated[float | None, _option("METRES", "Resample to this pixel.", _PIXELS)] = None,
-    keep_depth: Annotated[bool, _flag("--keep-depth", "Do not go to 8 bits.", _PIXELS)] = False,
-    statistics: Annotated[str | None, _option("FILE", "Those of an earlier run.", _PIXELS)] = None,
-    picture: Annotated[str | None, _option("png|jpg|tif", "The chips' file type.", _PIXELS)] = None,
-    val: Annotated[Files, _option("SCENE", "A validation scene.", _SPLITS)] = None,
-    val_labels: Annotated[Files, _option("FILE", "One for each --val.", _SPLITS)] = None,
-    val_aoi: Annotated[Files, _option("FILE", "As --aoi, for --val.", _SPLITS)] = None,
-    val_share: Annotated[float | None, _option("SHARE", "Hold out blocks.", _SPLITS)] = None,
-    block: Annotated[int | None, _option("PIXELS", "A block's least side.", _SPLITS)] = None,
+    labels: Annotated[Files, value("FILE", "One for each scene, or a folder of them.")] = None,
+    to: Annotated[str, value("FORMAT", "yolo, coco, tfrecord, pack and others.")] = "yolo",
+    classes: AllClasses = None,
     debug_chips: Annotated[
-        bool, _flag("--debug-chips", "Zip the chips with labels drawn.")
+        bool, switch("--debug-chips", "Zip the chips with labels drawn.")
     ] = False,
-    strict: Strict = False,
-    prune: Annotated[bool, _flag("--prune", "Remove the chips of scenes not named.")] = False,
-    workers: Workers = None,
-    executor: Executor = "auto",
-    address: Address = None,
+    size: Annotated[int, value("PIXELS", "A chip's side.", _WINDOWS)] = 300,
+    windows: Annotated[str, value("sliding|random", "How they are placed.", _WINDOWS)] = "sliding",
+    stride: Annotated[
+        int | None, value("PIXELS", "By default set by the objects' size.", _WINDOWS)
+    ] = None,
+    per_object: Annotated[int, value("N", "Random windows around each object.", _WINDOWS)] = 1,
+    negatives: Annotated[
+        float | None, value("RATIO", "Chips without a label for each one with.", _WINDOWS)
+    ] = None,
+    aoi: Annotated[Files, value("FILE", "Polygons that chips must lie in.", _WINDOWS)] = None,
+    seed: Annotated[int, value("N", "For random windows, negatives and blocks.", _WINDOWS)] = 0,
+    min_visible: Annotated[
+        float, value("SHARE", "What a cut object must show to keep its label.", _OBJECTS)
+    ] = 0.25,
+    blank_fragments: Annotated[
+        bool, switch("--blank-fragments", "Black out pieces that lose their label.", _OBJECTS)
+    ] = False,
+    shapes: Annotated[bool, switch("--shapes", "Keep outlines, not only boxes.", _OBJECTS)] = False,
+    labels_crs: LabelsCrs = None,
+    class_property: ClassProperty = None,
+    layer: Layer = None,
+    buffer: Annotated[
+        float | None, value("PIXELS", "The radius of points and lines.", MAP_LABELS)
+    ] = None,
+    bands: Annotated[str | None, value("3,2,1", "The bands to read, from 1.", _PIXELS)] = None,
+    gsd: Annotated[float | None, value("METRES", "Resample to this pixel size.", _PIXELS)] = None,
+    keep_depth: Annotated[bool, switch("--keep-depth", "Do not go to 8 bits.", _PIXELS)] = False,
+    statistics: Annotated[
+        str | None, value("FILE", "Go to 8 bits as an earlier run did.", _PIXELS)
+    ] = None,
+    picture: Annotated[str | None, value("png|jpg|tif", "The chips' file type.", _PIXELS)] = None,
+    val: Annotated[Files, value("SCENE", "A validation scene.", _SPLITS)] = None,
+    val_labels: Annotated[Files, value("FILE", "One for each --val.", _SPLITS)] = None,
+    val_aoi: Annotated[Files, value("FILE", "As --aoi, for --val.", _SPLITS)] = None,
+    val_share: Annotated[
+        float | None, value("SHARE", "Hold out this much of each scene.", _SPLITS)
+    ] = None,
+    block: Annotated[int | None, value("PIXELS", "A held-out block's least side.", _SPLITS)] = None,
     json: Json = False,
     debug: Debug = False,
-    **reading: Any,
+    **shared: Any,
 ) -> int:
-    """Cut large scenes and their labels into chips for training."""
+    """Cut large scenes and their labels into chips."""
     process.prepare()
-    try:
-        numbers = None if bands is None else [int(band) for band in bands.split(",")]
-    except ValueError:
-        raise vm.UsageError(f"--bands takes numbers such as 3,2,1, not '{bands}'") from None
-    with process.stop_on_signals() as stop, report.progress_bar() as on_progress:
+    with progress.stoppable() as hooks:
         result = vm.chip(
-            scenes, out, to=to, labels=labels or (), labels_crs=labels_crs, layer=layer,
-            class_property=class_property, buffer=buffer, min_visible=min_visible, shapes=shapes,
-            classes=classes and [name.strip() for name in classes.split(",")], size=size,
-            blank_fragments=blank_fragments, windows=windows, stride=stride, per_object=per_object,
-            negatives=negatives, aoi=aoi or (), seed=seed, bands=numbers, gsd=gsd, picture=picture,
-            keep_depth=keep_depth, statistics=statistics, val=val or (), val_aoi=val_aoi or (),
-            val_labels=val_labels or (), val_share=val_share, block=block, debug_chips=debug_chips,
-            strict=strict, prune=prune, workers=workers, executor=executor, address=address,
-            stop=stop, on_progress=on_progress, **reading,
+            scenes, out, labels=labels or (), to=to, classes=class_names(classes),
+            debug_chips=debug_chips, size=size, windows=windows, stride=stride,
+            per_object=per_object, negatives=negatives, aoi=aoi or (), seed=seed,
+            min_visible=min_visible, blank_fragments=blank_fragments, shapes=shapes,
+            labels_crs=labels_crs, class_property=class_property, layer=layer, buffer=buffer,
+            bands=band_numbers(bands), gsd=gsd, keep_depth=keep_depth, statistics=statistics,
+            picture=picture, val=val or (), val_labels=val_labels or (), val_aoi=val_aoi or (),
+            val_share=val_share, block=block, **hooks, **shared,
         )  # fmt: skip
-    count = report.count
-    outside = f"{result.outside:,} outside the scene or area; " if result.outside else ""
-    lines = [
-        f"{report.tally(result).replace('Sources', 'Chips')}.",
-        f"{count(result.scenes, 'scene')} with {count(result.objects, 'object')}; "
-        f"{outside}{result.missed:,} in no chip; {count(result.blank, 'blank window')} left out.",
-        f"{out} holds {count(result.chips, 'chip')} ({report.largest(result.splits)}) and "
-        f"{count(result.instances, 'label')}, as {result.format}.",
-        *(f"It has no place for {loss.what}: {loss.count:,}" for loss in result.lost),
-    ]
+    facts = [f"From {count(result.scenes, 'scene')} with {count(result.objects, 'object')}"]
+    facts += [f"{result.outside:,} outside the scene or area"] * bool(result.outside)
+    facts += [f"{result.missed:,} in no chip"] * bool(result.missed)
+    facts += [f"{count(result.blank, 'blank window')} left out"] * bool(result.blank)
+    lines = [report.what_was_done(result, out, report.dataset(result, "chip"), "Chips")]
+    lines += ["; ".join(facts) + "."] * bool(result.scenes)
     return report.finish_writing(result, "\n".join(lines), json)
 
 

@@ -2,84 +2,80 @@
 
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 import visionmill as vm
-from visionmill._cli import process, report
+from visionmill._cli import process, progress, report
 from visionmill._cli.options import (
-    Address,
+    AllClasses,
     Debug,
-    Executor,
     Json,
     Output,
-    Prune,
     Source,
-    Strict,
     Workers,
+    class_names,
     reads_a_dataset,
+    runs_on_workers,
+    switch,
+    value,
 )
+from visionmill._cli.report import with_largest
 
 
 @reads_a_dataset
-def inspect(src: Source, json: Json = False, debug: Debug = False, **reading: Any) -> int:
+def inspect(
+    src: Source,
+    workers: Workers = None,
+    json: Json = False,
+    debug: Debug = False,
+    **shared: Any,
+) -> int:
     """Count what a dataset holds."""
     process.prepare()
-    result = vm.inspect(src, **reading)
+    with progress.bar("samples") as on_progress:
+        result = vm.inspect(src, workers=workers, on_progress=on_progress, **shared)
     used = result.instances_per_class
+    per_split = result.instances_per_split if len(result.splits) > 1 else {}
     table = {
         "format": f"{result.format} ({', '.join(result.label_kinds) or 'no labels'})",
-        "samples": f"{result.samples:,} ({report.largest(result.splits)})",
+        "samples": with_largest(f"{result.samples:,}", result.splits),
         "backgrounds": f"{result.backgrounds:,}",
-        "instances": f"{result.instances:,}",
-        "classes": f"{len(result.classes):,}, {len(used):,} used ({report.largest(used)})",
-        "sizes": f"{len(result.sizes):,} ({report.largest(result.sizes)})",
+        "instances": with_largest(f"{result.instances:,}", per_split),
+        "classes": with_largest(f"{len(result.classes):,}, {len(used):,} used", used),
+        "sizes": with_largest(f"{len(result.sizes):,}", result.sizes),
     }
     if result.format == "windows":
         facts = vars(result)
-        table["clips"] = f"{len(facts['clips']):,} ({report.largest(facts['clips'])})"
+        table["clips"] = with_largest(f"{facts['clips']:,}", facts["windows_per_clip"])
         table["frames"] = f"{facts['frames']:,}"
         table["offsets"] = f"{', '.join(facts['past'])}; future {facts['future']}"
-    if len(result.splits) > 1:
-        table["instances"] += f" ({report.largest(result.instances_per_split)})"
     return report.finish(result, report.table(table), json, is_answer=True)
 
 
 @reads_a_dataset
+@runs_on_workers()
 def convert(
-    sources: Annotated[
-        list[str], Argument(metavar="SRC...", help="One dataset, or several to merge.")
-    ],
+    src: Annotated[list[str], Argument(metavar="SRC...", help="One dataset, or several to merge.")],
     out: Output,
-    to: Annotated[str, Option(metavar="FORMAT", help="yolo, coco, voc, tfrecord, npz and others.")],
-    rename: Annotated[
-        list[str] | None, Option(metavar="OLD=NEW", help="Rename or merge a class.")
-    ] = None,
-    drop: Annotated[
-        list[str] | None, Option(metavar="CLASS", help="Leave its objects out.")
-    ] = None,
-    classes: Annotated[str | None, Option(metavar="A,B,...", help="All classes, in order.")] = None,
-    shards: Annotated[int, Option(help="TFRecord files per split.")] = 1,
-    gzip: Annotated[bool, Option("--gzip", help="Compress TFRecord files.")] = False,
-    strict: Strict = False,
-    prune: Prune = False,
-    workers: Workers = None,
-    executor: Executor = "auto",
-    address: Address = None,
+    to: Annotated[str, value("FORMAT", "yolo, coco, voc, tfrecord, npz and others.")],
+    rename: Annotated[list[str] | None, value("OLD=NEW", "Rename or merge a class.")] = None,
+    drop: Annotated[list[str] | None, value("CLASS", "Leave a class's objects out.")] = None,
+    classes: AllClasses = None,
+    shards: Annotated[int, value("N", "TFRecord files per split.")] = 1,
+    gzip: Annotated[bool, switch("--gzip", "Compress TFRecord files.")] = False,
     json: Json = False,
     debug: Debug = False,
-    **reading: Any,
+    **shared: Any,
 ) -> int:
-    """Write a dataset in another format, and say what that cannot hold."""
+    """Write a dataset in another format; say what is lost."""
     process.prepare()
-    renames = _renames(rename or [])
-    with process.stop_on_signals() as stop, report.progress_bar() as on_progress:
+    with progress.stoppable("sources") as hooks:
         result = vm.convert(
-            sources, out, to=to, rename=renames,
-            drop=drop or (), classes=classes and [name.strip() for name in classes.split(",")],
-            shards=shards, gzip=gzip, strict=strict, prune=prune, workers=workers,
-            executor=executor, address=address, stop=stop, on_progress=on_progress, **reading,
+            src, out, to=to, rename=_renames(rename or []), drop=drop or (),
+            classes=class_names(classes), shards=shards, gzip=gzip, **hooks, **shared,
         )  # fmt: skip
-    return report.finish_writing(result, report.what_is_held(result, out), json)
+    summary = report.what_was_done(result, out, report.dataset(result))
+    return report.finish_writing(result, summary, json)
 
 
 def _renames(pairs: list[str]) -> dict[str, str]:

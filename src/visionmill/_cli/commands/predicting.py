@@ -2,24 +2,39 @@
 
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 import visionmill as vm
-from visionmill._cli import process, report
-from visionmill._cli.options import Address, Debug, Executor, Json, Prune, Strict, reads_a_dataset
+from visionmill._cli import process, progress, report
+from visionmill._cli.options import (
+    MAP_LABELS,
+    MODEL,
+    RUNNING,
+    ClassProperty,
+    Debug,
+    InputSize,
+    Json,
+    LabelsCrs,
+    Layer,
+    Layout,
+    ModelClasses,
+    ModelDevice,
+    Nms,
+    Split,
+    band_numbers,
+    names_or_file,
+    reads_a_dataset,
+    runs_on_workers,
+    switch,
+    value,
+)
+from visionmill._cli.report import count
 
-Split = Annotated[str | None, Option(metavar="NAME", help="Only train, val or test.")]
-
-
-def _of_scenes(metavar: str, text: str) -> Any:
-    return Option(metavar=metavar, help=text, rich_help_panel="Scenes")
-
-
-def _of_models(metavar: str, text: str) -> Any:
-    return Option(metavar=metavar, help=text, rich_help_panel="The model")
+_SCENES = "Scenes"
 
 
 @reads_a_dataset
+@runs_on_workers(but=("workers",))
 def predict(
     model: Annotated[
         str, Argument(metavar="MODEL", help="An ONNX file, or a Hugging Face name or folder.")
@@ -27,58 +42,54 @@ def predict(
     src: Annotated[str, Argument(metavar="SRC", help="A picture, a dataset or a scene.")],
     out: Annotated[str, Argument(metavar="OUT", help="A folder, or a .geojson or .gpkg file.")],
     split: Split = None,
-    to: Annotated[str | None, Option(metavar="FORMAT", help="By default, coco.")] = None,
-    score: Annotated[float | None, Option(help="The least kept: 0.25, or 0.5 on scenes.")] = None,
-    nms: Annotated[float, Option(help="The most IoU between two of a class; 1 keeps all.")] = 0.45,
-    classes: Annotated[str | None, _of_models("FILE", "Its class names.")] = None,
-    layout: Annotated[str | None, _of_models("NAME", "Its family, if it cannot be told.")] = None,
-    input_size: Annotated[int | None, _of_models("PIXELS", "If it leaves that open.")] = None,
-    batch_size: Annotated[int, _of_models("N", "Pictures at a time.")] = 8,
-    device: Annotated[str, _of_models("auto|cpu|cuda", "Where it runs.")] = "auto",
-    whole: Annotated[bool, Option("--whole", help="Show it a large file at once.")] = False,
-    size: Annotated[int | None, _of_scenes("PIXELS", "A window's side.")] = None,
-    stride: Annotated[int | None, _of_scenes("PIXELS", "By default, half a window.")] = None,
-    merge: Annotated[float | None, _of_scenes("SHARE", "Overlap that makes two one: 0.5.")] = None,
-    bands: Annotated[str | None, _of_scenes("3,2,1", "Which to read, from 1.")] = None,
-    gsd: Annotated[float | None, _of_scenes("METRES", "Resample to this pixel size.")] = None,
-    statistics: Annotated[str | None, _of_scenes("FILE|none", "Those that chip stored.")] = None,
-    overview: Annotated[str | None, _of_scenes("FILE.png", "Draw what was found.")] = None,
-    keep_crs: Annotated[
-        bool, Option("--keep-crs", help="GeoJSON in the scene's CRS.", rich_help_panel="Scenes")
+    to: Annotated[str | None, value("FORMAT", "The output's format; by default coco.")] = None,
+    score: Annotated[
+        float | None, value("SHARE", "The least score kept: 0.25, or 0.5 on scenes.", MODEL)
+    ] = None,
+    nms: Nms = 0.45,
+    classes: ModelClasses = None,
+    layout: Layout = None,
+    input_size: InputSize = None,
+    batch_size: Annotated[int, value("N", "Pictures at a time.", MODEL)] = 8,
+    device: ModelDevice = "auto",
+    whole: Annotated[
+        bool, switch("--whole", "Show the model a large file at once.", _SCENES)
     ] = False,
-    strict: Strict = False,
-    prune: Prune = False,
-    workers: Annotated[int | None, Option(help="On Ray: by default, one per core.")] = None,
-    executor: Executor = "auto",
-    address: Address = None,
+    size: Annotated[int | None, value("PIXELS", "A window's side.", _SCENES)] = None,
+    stride: Annotated[int | None, value("PIXELS", "By default half a window.", _SCENES)] = None,
+    merge: Annotated[
+        float | None, value("SHARE", "The overlap that makes two objects one: 0.5.", _SCENES)
+    ] = None,
+    bands: Annotated[str | None, value("3,2,1", "The bands to read, from 1.", _SCENES)] = None,
+    gsd: Annotated[float | None, value("METRES", "Resample to this pixel size.", _SCENES)] = None,
+    statistics: Annotated[
+        str | None, value("FILE|none", "Go to 8 bits as `chip` did.", _SCENES)
+    ] = None,
+    overview: Annotated[str | None, value("FILE.png", "Draw what was found.", _SCENES)] = None,
+    keep_crs: Annotated[bool, switch("--keep-crs", "GeoJSON in the scene's CRS.", _SCENES)] = False,
+    workers: Annotated[int | None, value("N", "On Ray; by default one per core.", RUNNING)] = None,
     json: Json = False,
     debug: Debug = False,
-    **reading: Any,
+    **shared: Any,
 ) -> int:
     """Run a detector on pictures, a dataset or a scene."""
     process.prepare()
-    try:
-        chosen = None if bands is None else [int(band) for band in bands.split(",")]
-    except ValueError:
-        raise vm.UsageError(f"--bands takes numbers such as 3,2,1, not '{bands}'") from None
-    with process.stop_on_signals() as stop, report.progress_bar() as on_progress:
+    with progress.stoppable() as hooks:
         result = vm.predict(
-            model, src, out, split=split, to=to, score=score, nms=nms, classes=classes,
-            layout=layout, input_size=input_size, batch_size=batch_size, device=device,
-            whole=whole, size=size, stride=stride, merge=merge, bands=chosen, gsd=gsd,
-            statistics=statistics, keep_crs=keep_crs, overview=overview, strict=strict,
-            prune=prune, workers=workers, executor=executor, address=address, stop=stop,
-            on_progress=on_progress, **reading,
+            model, src, out, split=split, to=to, score=score, nms=nms,
+            classes=names_or_file(classes), layout=layout, input_size=input_size,
+            batch_size=batch_size, device=device, whole=whole, size=size, stride=stride,
+            merge=merge, bands=band_numbers(bands), gsd=gsd, statistics=statistics,
+            overview=overview, keep_crs=keep_crs, workers=workers, **hooks, **shared,
         )  # fmt: skip
-    summary = report.what_is_held(result, out)
-    if result.windows and result.pending:
+    if not result.windows:
+        summary = report.what_was_done(result, out, report.dataset(result))
+    elif result.pending:
         summary = "Nothing was written: a scene is done in one go, and starts anew."
-    elif result.windows:
-        lines = [
-            f"{report.count(result.windows, 'window')}, {result.blank:,} of them blank.",
-            f"{out} holds {report.count(result.instances, 'object')}, as {result.format}.",
-        ]
-        summary = "\n".join(lines + summary.splitlines()[2:])
+    else:
+        held = f"{count(result.instances, 'object')}, as {result.format}"
+        summary = report.what_was_done(result, out, held, "Scenes")
+        summary += f"\nFrom {count(result.windows, 'window')}, {result.blank:,} of them blank."
     return report.finish_writing(result, summary, json)
 
 
@@ -87,23 +98,23 @@ def evaluate(
     truth: Annotated[str, Argument(metavar="TRUTH", help="A dataset, or a scene's map file.")],
     predictions: Annotated[str, Argument(metavar="PREDICTIONS", help="The same, with scores.")],
     split: Split = None,
-    score: Annotated[float, Option(help="The least for precision, recall and F1.")] = 0.25,
+    score: Annotated[float, value("SHARE", "The least score for precision, recall and F1.")] = 0.25,
     max_detections: Annotated[
-        int | None, Option(help="Per class and picture: 100, but all on a scene. 0 is all.")
+        int | None, value("N", "Per class and picture: 100, but all on a scene. 0 is all.")
     ] = None,
-    scene: Annotated[str | None, _of_scenes("FILE", "Compare in its pixels.")] = None,
-    labels_crs: Annotated[str | None, _of_scenes("CRS|pixel|scene", "The truth's.")] = None,
-    class_property: Annotated[str | None, _of_scenes("NAME", "The truth's classes.")] = None,
-    layer: Annotated[str | None, _of_scenes("NAME", "Of the truth's GeoPackage.")] = None,
+    scene: Annotated[str | None, value("FILE", "Compare in its pixels.", MAP_LABELS)] = None,
+    labels_crs: LabelsCrs = None,
+    class_property: ClassProperty = None,
+    layer: Layer = None,
     json: Json = False,
     debug: Debug = False,
-    **reading: Any,
+    **shared: Any,
 ) -> int:
-    """Score predictions: COCO's mAP, precision, recall and F1; for pairs, EPE and outliers."""
+    """Score predictions: mAP for boxes, EPE for flow."""
     process.prepare()
     result = vm.evaluate(
         truth, predictions, split=split, score=score, max_detections=max_detections, scene=scene,
-        labels_crs=labels_crs, class_property=class_property, layer=layer, **reading,
+        labels_crs=labels_crs, class_property=class_property, layer=layer, **shared,
     )  # fmt: skip
     if result.map is None:
         return report.finish(result, _table_of_links(result.links), json, is_answer=True)
@@ -116,8 +127,8 @@ def evaluate(
     width = max(len("class"), *(len(row[0]) for row in rows))
     heads = ("objects", "mAP", "mAP50", "precision", "recall", "F1")
     lines = ["class".ljust(width) + "".join(head.rjust(10) for head in heads)]
-    for name, count, *shares in rows:
-        cells = [f"{count:,}", *("-" if share is None else f"{share:.3f}" for share in shares)]
+    for name, objects, *shares in rows:
+        cells = [f"{objects:,}", *("-" if share is None else f"{share:.3f}" for share in shares)]
         lines.append(name.ljust(width) + "".join(cell.rjust(10) for cell in cells))
     return report.finish(result, "\n".join(lines), json, is_answer=True)
 

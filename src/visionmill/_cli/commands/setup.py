@@ -11,17 +11,19 @@ from visionmill._cli.report import count
 
 
 def demo(
-    folder: Annotated[str, Argument(help="Where to put everything.")] = "visionmill-demo",
+    folder: Annotated[
+        str, Argument(metavar="[FOLDER]", help="Where to put everything.")
+    ] = "visionmill-demo",
     json: Json = False,
     debug: Debug = False,
 ) -> int:
-    """Make a small labelled set, augment it and draw a preview."""
+    """Paint a small labelled set, and augment it."""
     process.prepare()
     result = vm.demo(folder)
     summary = (
         f"Painted a labelled set in {result.source}, and ran:\n"
         f"  visionmill augment {result.source} {result.output}\n"
-        f"That made {result.pictures} pictures. Open {result.preview} to see them with their boxes."
+        f"That made {result.samples} pictures. Open {result.preview} to see them with their boxes."
     )
     return report.finish(result, summary, json)
 
@@ -41,7 +43,4 @@ def doctor(json: Json = False, debug: Debug = False) -> int:
     return report.finish(result, report.table(table), json, is_answer=True)
 
 
-COMMANDS = (
-    demo,
-    doctor,
-)
+COMMANDS = (demo, doctor)

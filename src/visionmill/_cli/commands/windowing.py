@@ -3,86 +3,93 @@
 import os
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 import visionmill as vm
-from visionmill._cli import process, report
-from visionmill._cli.options import Address, Debug, Executor, Json, Output, Strict, Workers
+from visionmill._cli import process, progress, report
+from visionmill._cli.options import (
+    MODEL,
+    Debug,
+    InputSize,
+    Json,
+    Layout,
+    ModelClasses,
+    ModelDevice,
+    Nms,
+    Output,
+    names_or_file,
+    runs_on_workers,
+    switch,
+    value,
+)
+from visionmill._cli.report import count, with_largest
+
+_FRAMES, _PEOPLE = "Frames", "People"
 
 
-def _of_frames(metavar: str, text: str) -> Any:
-    return Option(metavar=metavar, help=text, rich_help_panel="Frames")
-
-
-def _of_people(metavar: str, text: str) -> Any:
-    return Option(metavar=metavar, help=text, rich_help_panel="People")
-
-
+@runs_on_workers()
 def windows(
     src: Annotated[
         str, Argument(metavar="SRC", help="A video, or a folder of videos or numbered frames.")
     ],
     out: Output,
     past: Annotated[
-        str, Option(metavar="0,-N,...", help="Offsets, in frames or as -0.5s.")
+        str, value("0,-N,...", "Offsets of the past frames; in seconds, -0.5s.")
     ] = "0,-5,-10,-15,-20",
-    future: Annotated[str, Option(metavar="N", help="The target's offset, or as 1.5s.")] = "15",
-    stride: Annotated[int, Option(help="Frames from one window to the next.")] = 2,
-    sigma: Annotated[float, Option(help="Of the target's Gaussians, in pixels.")] = 16.0,
-    size: Annotated[str, _of_frames("PIXELS|WxH", "What they are stretched to.")] = "320",
-    decoded: Annotated[
-        bool, Option("--decoded", help="Store pixels, not JPEG.", rich_help_panel="Frames")
-    ] = False,
-    fps: Annotated[float | None, _of_frames("RATE", "Resample by time to this rate.")] = None,
-    source_fps: Annotated[float | None, _of_frames("RATE", "Theirs, if it is unknown.")] = None,
-    max_frames: Annotated[int | None, _of_frames("N", "The most from each clip.")] = None,
-    people: Annotated[str | None, _of_people("A,B", "Their classes: person, pedestrian.")] = None,
-    format: Annotated[str | None, _of_people("NAME", "Their labels', if it is in doubt.")] = None,
+    future: Annotated[str, value("N", "The future frame's offset; in seconds, 1.5s.")] = "15",
+    stride: Annotated[int, value("FRAMES", "From one window to the next.")] = 2,
+    sigma: Annotated[float, value("PIXELS", "The width of the target's Gaussians.")] = 16.0,
+    size: Annotated[str, value("PIXELS|WxH", "What they are stretched to.", _FRAMES)] = "320",
+    decoded: Annotated[bool, switch("--decoded", "Store pixels, not JPEG.", _FRAMES)] = False,
+    fps: Annotated[float | None, value("RATE", "Resample by time to this rate.", _FRAMES)] = None,
+    source_fps: Annotated[
+        float | None, value("RATE", "Their own rate, if it is unknown.", _FRAMES)
+    ] = None,
+    max_frames: Annotated[int | None, value("N", "The most from each clip.", _FRAMES)] = None,
+    people: Annotated[
+        str | None, value("A,B,...", "Their classes: person, pedestrian.", _PEOPLE)
+    ] = None,
+    format: Annotated[
+        str | None, value("NAME", "Their labels' format, if it cannot be told.", _PEOPLE)
+    ] = None,
     min_seen: Annotated[
-        int | None, _of_people("N", "Past frames that one track must be in: 3. 0 keeps all.")
+        int | None, value("N", "Past frames that one track must be in: 3. 0 keeps all.", _PEOPLE)
     ] = None,
-    gate: Annotated[float, _of_people("PIXELS", "A track's reach, at 320 x 320.")] = 50.0,
+    gate: Annotated[float, value("PIXELS", "A track's reach, at 320 x 320.", _PEOPLE)] = 50.0,
     detector: Annotated[
-        str | None, _of_people("MODEL", "An ONNX file, or a Hugging Face name or folder.")
+        str | None, value("MODEL", "Find people with an ONNX or Hugging Face model.", MODEL)
     ] = None,
-    score: Annotated[float, _of_people("SHARE", "The least that is kept.")] = 0.25,
-    nms: Annotated[float, _of_people("SHARE", "The most IoU between two; 1 keeps all.")] = 0.45,
-    classes: Annotated[str | None, _of_people("FILE", "The model's class names.")] = None,
-    layout: Annotated[str | None, _of_people("NAME", "Its family, if it cannot be told.")] = None,
-    input_size: Annotated[int | None, _of_people("PIXELS", "If it leaves that open.")] = None,
-    device: Annotated[str, _of_people("auto|cpu|cuda", "Where it runs.")] = "auto",
-    strict: Strict = False,
-    prune: Annotated[bool, Option("--prune", help="Remove clips that SRC lacks.")] = False,
-    workers: Workers = None,
-    executor: Executor = "auto",
-    address: Address = None,
+    score: Annotated[float, value("SHARE", "The least score kept.", MODEL)] = 0.25,
+    nms: Nms = 0.45,
+    classes: ModelClasses = None,
+    layout: Layout = None,
+    input_size: InputSize = None,
+    device: ModelDevice = "auto",
     json: Json = False,
     debug: Debug = False,
+    **shared: Any,
 ) -> int:
-    """Cut clips into windows of past frames and a future one, with their people."""
+    """Cut clips into windows of past and future frames."""
     # Arrow's own allocator would take 30 MB more, and not use what the frames have freed.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     process.prepare()
-    with process.stop_on_signals() as stop, report.progress_bar() as on_progress:
+    with progress.stoppable("frames") as hooks:
         result = vm.windows(
-            src, out, past=past, future=future, stride=stride, size=size, sigma=sigma,
+            src, out, past=past, future=future, stride=stride, sigma=sigma, size=size,
             decoded=decoded, fps=fps, source_fps=source_fps, max_frames=max_frames, people=people,
-            min_seen=min_seen, gate=gate, detector=detector, score=score, nms=nms, classes=classes,
-            layout=layout, input_size=input_size, device=device, strict=strict, prune=prune,
-            workers=workers, executor=executor, address=address, format=format, stop=stop,
-            on_progress=on_progress,
+            format=format, min_seen=min_seen, gate=gate, detector=detector, score=score, nms=nms,
+            classes=names_or_file(classes), layout=layout, input_size=input_size, device=device,
+            **hooks, **shared,
         )  # fmt: skip
-    lines, count = [f"{report.tally(result)}."], report.count
-    if result.windows:
-        lines.append(
-            f"{out} holds {count(result.windows, 'window')} of {count(result.frames, 'frame')}, "
-            f"with {count(result.tracks, 'track')}, in {result.bytes / 1e6:,.1f} MB."
-        )
+    held = (
+        f"{with_largest(count(result.windows, 'window'), result.splits)} of "
+        f"{count(result.frames, 'frame')}, with {count(result.tracks, 'track')}, "
+        f"in {report.megabytes(result.bytes)}"
+    )
+    summary = report.what_was_done(result, out, held, "Clips")
     if result.unseen:
-        lines.append(
-            f"{count(result.unseen, 'window')} showed nobody for long enough (--min-seen)."
-        )
-    return report.finish_writing(result, "\n".join(lines), json)
+        summary += f"\n{count(result.unseen, 'window')} showed nobody for long enough (--min-seen)."
+    return report.finish_writing(result, summary, json)
 
 
 COMMANDS = (windows,)

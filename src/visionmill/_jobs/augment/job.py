@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Unpack
 
 from visionmill._augment.op import PixelOp
@@ -14,21 +16,29 @@ from visionmill._augment.recipe import Recipe, resolve
 from visionmill._devices.choosing import choose
 from visionmill._formats.base import Reader, Reading, ReadOptions
 from visionmill._formats.dataset import holds_pairs, open_reader, require_pictures
-from visionmill._formats.pairs.reader import PairReader
 from visionmill._formats.reading.label_copies import LabelCopies
 from visionmill._formats.registry import format_name
+from visionmill._jobs.arguments import OnProgress, Path, read_options
 from visionmill._jobs.augment.remarks import remarks
 from visionmill._jobs.augment.variants import Settings
 from visionmill._jobs.augment.watch import Watcher
 from visionmill._jobs.output.run import Run, RunResult
-from visionmill._jobs.pairs.making import PairRun
-from visionmill._jobs.pairs.variants import PairProduction
 from visionmill._jobs.placement import check_apart
+from visionmill._jobs.results import Tally, tally_of
 from visionmill._runtime.errors import RecipeError, UsageError, warning, whole_number
 from visionmill._runtime.executors import make_executor
-from visionmill._runtime.storage import open_storage
+from visionmill._runtime.storage import Storage, open_storage
 
 MAX_VARIANTS = 10_000
+
+
+@dataclass(kw_only=True)
+class AugmentResult(Tally):
+    """`samples` counts the output's originals and variants, and `written` those of this run."""
+
+    format: str
+    samples: int
+    written: int
 
 
 def augment(
@@ -53,10 +63,10 @@ def augment(
     executor: str = "auto",
     address: str | None = None,
     stop: threading.Event | None = None,
-    on_progress: Callable[[int, int], None] | None = None,
-    on_pass: Callable[[RunResult], None] | None = None,
+    on_progress: OnProgress | None = None,
+    on_pass: Callable[[AugmentResult], None] | None = None,
     **reading: Unpack[Reading],
-) -> RunResult:
+) -> AugmentResult:
     """Write each original of `src`, and `n` variants of each training picture, into `out`.
 
     Run it again and it does only what is new, changed or missing. A broken sample is skipped and
@@ -75,7 +85,7 @@ def augment(
         whole_number("seed", seed, -(2**63), 2**64),
         whole_number("quality", quality, 1, 100),
         to and format_name(to),
-        ReadOptions(**reading, still_arriving=watch, copies=LabelCopies(out)),
+        read_options(augment, reading, still_arriving=watch, copies=LabelCopies(out)),
         npy=bool(npy),
         device=choose(backend, device),
     )
@@ -89,39 +99,54 @@ def augment(
     if (watch or settings.device) and executor == "auto":
         executor = "threads"
     workforce, output = make_executor(executor, workers, address), open_storage(out)
-
-    def open_source() -> Reader:
-        reader = open_reader(src, settings.options, takes_pairs=takes_pairs)
-        check_apart(reader, output)
-        return reader.by_shot() if isinstance(reader, PairReader) else reader
-
-    takes_pairs = True  # a watch then keeps to the kind of dataset that it finds first
-    reader = open_source()
-    if takes_pairs := holds_pairs(reader):
-        settings = PairProduction(**vars(settings), gives_way=recipe == "default", size=size)
+    open_source = functools.partial(_open, src, settings.options, output)
+    reader, kind = open_source(takes_pairs=True), Run
     if not watch:
-        require_pictures(reader)
-        has_shapes = reader.catalogue.kinds & {"polygons", "masks", "oriented_boxes"}
-        if not has_shapes and any(isinstance(op, CopyPaste) for op in settings.recipe._all_ops):
-            raise RecipeError(NEEDS_SHAPES, file=reader.storage.address())
+        _require_fit(reader, settings.recipe)
+    if holds_pairs(reader):
+        from visionmill._jobs.pairs.making import PairRun
+        from visionmill._jobs.pairs.variants import PairProduction
+
+        settings, kind = PairProduction.of(settings, reader, recipe, size), PairRun
     writer = settings.writer(reader)
-    if isinstance(settings, PairProduction):
-        settings.refuse_misfit(reader)
+
+    def result_of(done: RunResult) -> AugmentResult:
+        return AugmentResult(
+            format=writer.target.format, samples=done.pictures, written=done.written,
+            **tally_of(done),
+        )  # fmt: skip
+
     with output.claim():
         stop = stop or threading.Event()
-        kind = PairRun if takes_pairs else Run
         run = kind(output, settings, workforce, prune, verify, strict, stop, on_progress)
         if watch:
-            watcher = Watcher(run, on_pass or (lambda result: None))
-            result = watcher.watch(open_source, reader.storage.location(), output.root, interval)
+            # It keeps to the kind of dataset that it found first.
+            reopen = functools.partial(open_source, takes_pairs=holds_pairs(reader))
+            watcher = Watcher(run, lambda done: on_pass(result_of(done)) if on_pass else None)
+            done = watcher.watch(reopen, reader.storage.location(), output.root, interval)
         else:
-            result = run.once(reader, writer)
+            done = run.once(reader, writer)
     settings.options.copies.keep()
+    result = result_of(done)
     result.problems += remarks(reader, writer, run.totals)
     if settings.device:
         result.problems += [warning("backend", "", note) for note in settings.device.new_notes()]
     result.seconds = time.perf_counter() - started
     return result
+
+
+def _open(src: Path, options: ReadOptions, output: Storage, *, takes_pairs: bool) -> Reader:
+    reader = open_reader(src, options, takes_pairs=takes_pairs)
+    check_apart(reader, output)
+    # The passes of a rendered pair share one truth, so they are one source.
+    return by_shot() if (by_shot := getattr(reader, "by_shot", None)) else reader
+
+
+def _require_fit(reader: Reader, recipe: Recipe) -> None:
+    require_pictures(reader)
+    has_shapes = reader.catalogue.kinds & {"polygons", "masks", "oriented_boxes"}
+    if not has_shapes and any(isinstance(op, CopyPaste) for op in recipe._all_ops):
+        raise RecipeError(NEEDS_SHAPES, file=reader.storage.address())
 
 
 def _writable(recipe: Recipe) -> Recipe:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Unpack, cast
 
-from visionmill._formats.base import Reader, Reading, ReadOptions
+from visionmill._formats.base import Reader, Reading
 from visionmill._formats.dataset import holds_pairs, open_reader, require_samples
 from visionmill._formats.splits import in_usual_order
+from visionmill._jobs.arguments import OnProgress, read_options
 from visionmill._jobs.check import files
 from visionmill._jobs.check.labels import LabelExaminer
 from visionmill._jobs.check.page import page
@@ -58,7 +59,7 @@ def check(
     workers: int | None = None,
     executor: str = "auto",
     address: str | None = None,
-    on_progress: Callable[[int, int], None] | None = None,
+    on_progress: OnProgress | None = None,
     **reading: Unpack[Reading],
 ) -> CheckResult:
     """Find a dataset's broken files, faulty labels, duplicates and leaks between splits.
@@ -69,7 +70,7 @@ def check(
     """
     own, workforce = OwnGroups(group, group_by_folder), make_executor(executor, workers, address)
     ignored = ignored_relations(ignore_relations)
-    reader = open_reader(src, ReadOptions(**reading), takes_pairs=True)
+    reader = open_reader(src, read_options(check, reading), takes_pairs=True)
     require_samples(reader)
     files.check_places(reader, report, csv)
     entries, names = reader.entries, reader.class_names()

@@ -6,13 +6,14 @@ import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import shapely
 
+from visionmill._jobs.arguments import OnProgress
 from visionmill._jobs.chip.inputs import LabelledScene
 from visionmill._jobs.chip.placing import Placer
 from visionmill._jobs.chip.regions import Region, regions_of
@@ -52,7 +53,7 @@ class Chooser:
     cutting: Cutting
     executor: Executor
     stop: threading.Event
-    on_progress: Callable[[int, int], None] | None = None
+    on_progress: OnProgress | None = None
 
     def choose(self) -> Choice:
         source, shapes, choice = self.source, self.source.objects.shapes, Choice()

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Unpack
 
 import numpy as np
 
-from visionmill._formats.base import Catalogue, Reading, ReadOptions
+from visionmill._formats.base import Catalogue, Reading
 from visionmill._formats.registry import format_name, make_writer
 from visionmill._formats.writing import Target
+from visionmill._jobs.arguments import Controls, OnProgress, raise_first_error, read_options
 from visionmill._jobs.chip.choosing import Stopped
 from visionmill._jobs.chip.classes import settle_classes
 from visionmill._jobs.chip.depth import needs_statistics, picture_extension
@@ -25,44 +26,30 @@ from visionmill._jobs.chip.reader import ChipReader, Rendering
 from visionmill._jobs.chip.regions import VAL
 from visionmill._jobs.chip.settings import Cutting, number
 from visionmill._jobs.chip.storing import Storing
-from visionmill._jobs.convert.job import Loss
-from visionmill._runtime.errors import InputError, Problem, UsageError, warning
-from visionmill._runtime.executors import make_executor
+from visionmill._jobs.results import DatasetResult, tally_of
+from visionmill._runtime.errors import InputError, UsageError, warning
 from visionmill._runtime.storage import open_storage
 from visionmill._scenes.chip_record import ChipRecord
 from visionmill._scenes.files import Path
 from visionmill._scenes.statistics import Statistics
 
 
-@dataclass
-class ChipResult:
-    """`chips`, `instances`, `splits` and `lost` are of all that the output holds.
+@dataclass(kw_only=True)
+class ChipResult(DatasetResult):
+    """`chips` equals `samples`. The run's counts are of chips; `skipped` counts scenes too.
 
     objects: those in the scenes' labels. outside: those off their scene or area of interest.
     missed: the others that are in no chip.
     negatives, blank: chips without a label, and windows left out as blank.
-    processed, unchanged, skipped, pruned, pending: this run's chips; `skipped` counts scenes too.
     """
 
-    format: str
     chips: int = 0
-    instances: int = 0
-    classes: list[str] = field(default_factory=list)
-    splits: dict[str, int] = field(default_factory=dict)
     scenes: int = 0
     objects: int = 0
     missed: int = 0
     outside: int = 0
     negatives: int = 0
     blank: int = 0
-    lost: list[Loss] = field(default_factory=list)
-    processed: int = 0
-    unchanged: int = 0
-    skipped: int = 0
-    pruned: int = 0
-    pending: int = 0
-    seconds: float = 0.0
-    problems: list[Problem] = field(default_factory=list)
 
 
 def chip(
@@ -103,13 +90,13 @@ def chip(
     executor: str = "auto",
     address: str | None = None,
     stop: threading.Event | None = None,
-    on_progress: Callable[[int, int], None] | None = None,
+    on_progress: OnProgress | None = None,
     **reading: Unpack[Reading],
 ) -> ChipResult:
     """Cut scenes and their labels into square chips, written as a dataset in the format `to`.
 
     A scene is a GeoTIFF, COG, VRT or plain picture; a dataset stands for all its pictures. Run it
-    again and it does only what has changed. The keywords are the flags in docs/scenes.md.
+    again and it does only what has changed. `visionmill chip --help` lists the keywords.
 
     labels: a file for each scene, in order; else they are found by the scene's name.
     val, val_labels: validation scenes. val_share: hold out blocks of the training scenes.
@@ -128,18 +115,18 @@ def chip(
     stretch = Statistics.load(statistics) if statistics else None
     if stretch:
         bands, gsd = stretch.bands if bands is None else bands, stretch.gsd if gsd is None else gsd
-    workforce = make_executor(executor, workers, address)
-    output, result = open_storage(out), ChipResult(to)
+    controls = Controls(strict, prune, workers, executor, address, stop, on_progress)
+    options, workforce = read_options(chip, reading), controls.workforce()
+    output, result = open_storage(out), ChipResult(format=to)
     problems = result.problems
 
     pairs = pair_up(scenes, labels, aoi, None, problems)
     pairs += pair_up(val, val_labels, val_aoi, VAL, problems)
     if not pairs:
         raise UsageError("give at least one scene")
-    options = ReadOptions(**reading)
     opener = Opener(bands, gsd, labels_crs, class_property, layer, buffer, options, problems)
     sources = opener.open_all(pairs)
-    _stop_at_errors(problems, strict or not sources)
+    raise_first_error(problems, when=strict or not sources)
     check_placement(sources, opener.datasets, output)
     names, indices = settle_classes(sources, opener.declared_classes, classes)
     if stretch:
@@ -156,7 +143,7 @@ def chip(
             result.pending, result.seconds = len(sources), time.perf_counter() - started
             return result
         has_chips = any(any(choice.windows.values()) for _, choice in chosen)
-        _stop_at_errors(problems, strict or not has_chips)
+        raise_first_error(problems, when=strict or not has_chips)
         if not has_chips:
             raise InputError.of(next(each for each in problems if each.kind == "no-chips"))
         if is_stretched:
@@ -169,7 +156,7 @@ def chip(
         problems.append(warning("no-validation", output.address(), cause))
     rendering = Rendering(size, extension, stretch, min_visible, shapes, blank_fragments, indices)
     reader = ChipReader(chosen, names, rendering, problems)
-    storing = Storing(output, to, prune, strict, workers, executor, address, stop, on_progress)
+    storing = Storing(output, to, controls)
     cut = {name for source, _ in chosen for name in (source.name, *source.other_names)}
     done = storing.as_pack(reader) if to == "pack" else storing.as_dataset(reader, cut)
     if done.samples and not done.pending:
@@ -177,14 +164,9 @@ def chip(
         storing.add_extras(reader, record, stretch, done.splits if debug_chips else ())
     counts = [(len(s.objects), len(c.missed), c.outside, c.negatives, c.blank) for s, c in chosen]
     objects, missed, outside, negative, blank = np.sum(counts, axis=0).tolist()
+    done.seconds = time.perf_counter() - started
     return ChipResult(
-        to, done.samples, done.instances, names, done.splits, len(chosen), objects, missed,
-        outside, negative, blank, getattr(done, "lost", []), done.processed, done.unchanged,
-        done.skipped, done.pruned, done.pending, time.perf_counter() - started, done.problems,
+        format=to, samples=done.samples, chips=done.samples, instances=done.instances,
+        classes=names, splits=done.splits, lost=done.lost, scenes=len(chosen), objects=objects,
+        missed=missed, outside=outside, negatives=negative, blank=blank, **tally_of(done),
     )  # fmt: skip
-
-
-def _stop_at_errors(problems: Sequence[Problem], is_fatal: bool) -> None:
-    for problem in problems if is_fatal else ():
-        if problem.severity == "error":
-            raise InputError.of(problem)

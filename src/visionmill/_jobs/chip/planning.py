@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from visionmill._formats.base import TRAIN
+from visionmill._jobs.arguments import OnProgress
 from visionmill._jobs.chip.choosing import Choice, Chooser, Stopped
 from visionmill._jobs.chip.inputs import LabelledScene
 from visionmill._jobs.chip.memory import Memory
@@ -34,7 +35,7 @@ class Planner:
     memory: Memory
     executor: Executor
     stop: threading.Event
-    on_progress: Callable[[int, int], None] | None
+    on_progress: OnProgress | None
     problems: list[Problem]
 
     def statistics(self, sources: Sequence[LabelledScene]) -> Statistics:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
-from visionmill._runtime.errors import UsageError, suggest, whole_number
+from visionmill._runtime.errors import UsageError, real_number, suggest, whole_number
 
 MAX_SIZE = 15_000
 _WAYS = ("sliding", "random")
@@ -45,9 +44,5 @@ class Cutting:
 
 
 def number(name: str, value: float | None, least: float, most: float) -> None:
-    try:
-        if value is None or (math.isfinite(value) and least <= value <= most):
-            return
-    except TypeError:
-        pass
-    raise UsageError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
+    if value is not None:
+        real_number(name, value, least, most)

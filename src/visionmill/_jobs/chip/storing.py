@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from visionmill._formats.base import Reader, ReadOptions
 from visionmill._formats.dataset import Dataset, open_reader
+from visionmill._jobs.arguments import Controls
 from visionmill._jobs.chip.extras import Extras, debug_chips, debug_name
 from visionmill._jobs.chip.planning import WINDOWS_A_TASK
 from visionmill._jobs.chip.reader import ChipReader, scene_name
-from visionmill._jobs.convert.job import ConvertResult, Copying, Loss
+from visionmill._jobs.convert.copying import Copying
 from visionmill._jobs.output.dataset_files import DatasetFiles
 from visionmill._jobs.output.leftovers import Leftovers
-from visionmill._jobs.output.run import Run
+from visionmill._jobs.results import DatasetResult
 from visionmill._runtime.digest import digest
-from visionmill._runtime.executors import InChunks, make_executor
+from visionmill._runtime.executors import Executor, InChunks
 from visionmill._runtime.storage import UNSETTLED, Storage
 from visionmill._scenes.chip_record import CHIP_RECORD, ChipRecord
 from visionmill._scenes.statistics import STATISTICS_FILE, Statistics
@@ -28,24 +28,12 @@ from visionmill._scenes.statistics import STATISTICS_FILE, Statistics
 class Storing:
     output: Storage
     format: str
-    prune: bool
-    strict: bool
-    workers: int | None
-    executor: str
-    address: str | None
-    stop: threading.Event
-    on_progress: Callable[[int, int], None] | None
+    controls: Controls
 
-    def as_dataset(self, reader: ChipReader, scenes: Collection[str]) -> ConvertResult:
+    def as_dataset(self, reader: ChipReader, scenes: Collection[str]) -> DatasetResult:
         """`scenes` are the names of those that this run has cut."""
         copying = Copying(self.format)
-        workforce = InChunks(
-            make_executor(self.executor, self.workers, self.address), WINDOWS_A_TASK
-        )
-        run = Run(
-            self.output, copying, workforce, prune=self.prune, strict=self.strict, stop=self.stop,
-            on_progress=self.on_progress,
-        )  # fmt: skip
+        run = copying.run(self.output, self._workforce(), self.controls)
         writer = copying.writer(reader)
         with self.output.claim():
             # A scene's windows of an earlier run would keep labels that are out of date, and
@@ -58,22 +46,18 @@ class Storing:
                 dataset_files.claim()
                 dataset_files.withdraw()
                 pruned = moved.prune(at_any_rate=True)
-            done = run.once(reader, writer)
-        totals = run.totals
-        return ConvertResult(
-            self.format, totals.pictures, totals.instances, reader.class_names(), totals.splits,
-            [Loss(*each) for each in totals.lost.items()], done.processed, done.unchanged,
-            done.skipped, done.pruned + pruned, done.pending, 0.0, done.problems,
-        )  # fmt: skip
+            result = copying.result(run, run.once(reader, writer), reader)
+        result.pruned += pruned
+        return result
 
-    def as_pack(self, reader: ChipReader) -> Any:
+    def as_pack(self, reader: ChipReader) -> DatasetResult:
         from visionmill._jobs.pack.job import pack
 
-        return pack(
-            Dataset(reader, reader.entries), self.output.address(), workers=self.workers,
-            strict=self.strict, executor=self.executor, address=self.address, stop=self.stop,
-            on_progress=self.on_progress,
-        )  # fmt: skip
+        controls = {name: value for name, value in vars(self.controls).items() if name != "prune"}
+        return pack(Dataset(reader, reader.entries), self.output.address(), **controls)
+
+    def _workforce(self) -> Executor:
+        return InChunks(self.controls.workforce(), WINDOWS_A_TASK)
 
     def add_extras(
         self,
@@ -95,9 +79,7 @@ class Storing:
             if not debugged:
                 return
             written = open_reader(self.output.address(), ReadOptions(format=self.format))
-            workforce = InChunks(
-                make_executor(self.executor, self.workers, self.address), WINDOWS_A_TASK
-            )
+            workforce = self._workforce()
             for split in debugged:
                 entries = [entry for entry in written.entries if split in entry.splits]
                 facts: list[Any] = [reader.class_names(), sorted({*reader.stamps()})]

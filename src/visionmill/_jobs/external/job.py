@@ -52,6 +52,7 @@ class ExternalResult:
     model: str | None
     metrics: dict[str, float]
     problems: list[Problem] = field(default_factory=list)
+    seconds: float = 0.0
 
 
 def train_external(

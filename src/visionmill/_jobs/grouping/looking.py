@@ -12,6 +12,7 @@ import numpy as np
 
 from visionmill._codecs.pictures import AbsentPicture, EncodedPicture
 from visionmill._formats.base import Entry, Loaded, Reader
+from visionmill._jobs.arguments import OnProgress
 from visionmill._jobs.grouping.close_ups import close_up
 from visionmill._jobs.grouping.fingerprints import fingerprint
 from visionmill._runtime.digest import digest
@@ -43,7 +44,7 @@ def look_at_all(
     reader: Reader,
     executor: Executor,
     examine: Examiner | None = None,
-    on_progress: Callable[[int, int], None] | None = None,
+    on_progress: OnProgress | None = None,
     stop: threading.Event | None = None,
 ) -> list[Look]:
     """Fewer than there are entries, if it was stopped."""

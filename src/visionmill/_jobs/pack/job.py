@@ -6,16 +6,17 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
-from visionmill._formats.base import Catalogue, Reading, ReadOptions
+from visionmill._formats.base import Catalogue, Reading
 from visionmill._formats.dataset import Dataset
 from visionmill._formats.pack.index import arrow
 from visionmill._formats.pack.manifest import Manifest
 from visionmill._formats.reading.label_copies import LabelCopies
 from visionmill._formats.splits import in_usual_order
+from visionmill._jobs.arguments import OnProgress, raise_first_error, read_options
 from visionmill._jobs.pack.encoding import Encoder
 from visionmill._jobs.pack.losses import leaks
 from visionmill._jobs.pack.origin import open_origin
@@ -23,10 +24,11 @@ from visionmill._jobs.pack.sharing_out import SharedOutUpdate
 from visionmill._jobs.pack.shelf import Shelf, refuse_foreign_files
 from visionmill._jobs.pack.updating import Update
 from visionmill._jobs.placement import check_apart
+from visionmill._jobs.results import DatasetResult
 from visionmill._model.sample import Sample
 from visionmill._runtime.arrays import MAX_SIDE
 from visionmill._runtime.digest import digest
-from visionmill._runtime.errors import InputError, Problem, UsageError, whole_number
+from visionmill._runtime.errors import InputError, UsageError, whole_number
 from visionmill._runtime.executors import is_cluster, make_executor
 from visionmill._runtime.storage import open_storage
 
@@ -34,27 +36,13 @@ Samples = Sequence[Sample] | Dataset
 _MOST_SHARD_MEGABYTES = 4000
 
 
-@dataclass
-class PackResult:
-    """`samples` to `bytes` are of the whole pack; the other counts are of this run.
+@dataclass(kw_only=True)
+class PackResult(DatasetResult):
+    """`shards` and `bytes` are of the whole pack. `written` counts the shards of this run."""
 
-    `written` counts shards, and `pruned` the samples that left because the source lacks them.
-    """
-
-    samples: int
-    instances: int
-    classes: list[str]
-    splits: dict[str, int]
     shards: int
     bytes: int
-    processed: int
-    unchanged: int
-    skipped: int
-    pruned: int
-    pending: int
     written: int
-    seconds: float
-    problems: list[Problem]
 
 
 def pack(
@@ -72,7 +60,7 @@ def pack(
     executor: str = "auto",
     address: str | None = None,
     stop: threading.Event | None = None,
-    on_progress: Callable[[int, int], None] | None = None,
+    on_progress: OnProgress | None = None,
     **reading: Unpack[Reading],
 ) -> PackResult:
     """Store a dataset as tar shards with an index, which `vm.open` reads.
@@ -94,15 +82,14 @@ def pack(
         raise UsageError(f"shard_mb must be above 0 and at most 4000, not {shard_mb!r}")
     arrow()
     workforce, output = make_executor(executor, workers, address), open_storage(out)
-    options = ReadOptions(**reading, copies=LabelCopies(out))
+    options = read_options(pack, reading, copies=LabelCopies(out))
     origin = open_origin(src, classes, options)
     if origin.reader:
         check_apart(origin.reader, output)
     if decoded and not origin.has_pictures:
         raise UsageError("there are no pictures to decode; name their folder with --images")
     left_out = [problem for problem in origin.problems if problem.severity == "error"]
-    if strict and left_out:
-        raise InputError.of(left_out[0])
+    raise_first_error(left_out, when=strict)
     refuse_foreign_files(output)
     encoder = Encoder(origin, bool(decoded), max_size)
     with output.claim():
@@ -127,6 +114,7 @@ def pack(
         splits[shard.splits[0]] += shard.samples
     done = update.processed + update.unchanged + update.skipped
     return PackResult(
+        format="pack",
         samples=splits.total(),
         instances=manifest.instances if manifest else 0,
         classes=manifest.class_names if manifest else [],

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from dataclasses import dataclass, field
 
 import xxhash
@@ -17,6 +17,7 @@ import xxhash
 from visionmill._formats.pack import record
 from visionmill._formats.pack.index import Table
 from visionmill._formats.pack.reader import PackReader
+from visionmill._jobs.arguments import OnProgress
 from visionmill._jobs.pack import losses
 from visionmill._jobs.pack.encoding import Encoder, Glance, Packed
 from visionmill._jobs.pack.origin import Splits
@@ -67,7 +68,7 @@ class Update:
     force: bool
     strict: bool
     stop: threading.Event
-    on_progress: Callable[[int, int], None]
+    on_progress: OnProgress
     shards: list[Stored] = field(default_factory=list)
     proofs: set[int] = field(default_factory=set)
     problems: list[Problem] = field(default_factory=list)

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +17,7 @@ from visionmill._formats.pack.index import Summary, Table
 from visionmill._formats.pack.reader import PackReader
 from visionmill._formats.source import open_source
 from visionmill._formats.windows import is_windows
+from visionmill._jobs.arguments import OnProgress
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.errors import InputError, Problem, UsageError, warning
 from visionmill._runtime.executors import make_executor
@@ -40,7 +40,7 @@ def verify(
     pack: str | os.PathLike[str],
     *,
     workers: int | None = None,
-    on_progress: Callable[[int, int], None] | None = None,
+    on_progress: OnProgress | None = None,
 ) -> VerifyResult:
     """Check every byte of a pack against its checksums, and every sample against the index.
 

@@ -1,4 +1,4 @@
-"""What the recipe `default` stands for on pairs, which it would turn out of rectification."""
+"""How the named recipes are fitted to pairs."""
 
 from __future__ import annotations
 
@@ -10,18 +10,30 @@ from visionmill._model.sample import Sample
 from visionmill._runtime.arrays import Size
 
 
-def default_for(sample: Sample, size: int | None) -> Recipe:
-    """`flow` or `stereo`, at the sample's own size unless one is asked for."""
-    is_stereo = "right" in sample.views or any(
-        link.kind == "disparity" for link in sample.links.values()
+def fitted_name(asked: object) -> str | None:
+    """The recipe's name, if it is one that `fitted` takes."""
+    return asked if isinstance(asked, str) and asked in ("default", "flow", "stereo") else None
+
+
+def fitted(name: str, pair: Sample, size: int | Size | None) -> Recipe:
+    """`default` would break rectification, so it stands for `flow` or `stereo` at the pair's size.
+
+    Each of them loses its mirror where the pair's flow could not follow it.
+    """
+    is_stereo = "right" in pair.views or any(
+        link.kind == "disparity" for link in pair.links.values()
     )
     # KITTI 2012 lacks the second disparity, which takes flow over to the right camera.
-    mirrors = not (is_stereo and "flow" in sample.links and "disparity_next" not in sample.links)
-    own = next(iter(sample.views.values())).size
-    return _named("stereo" if is_stereo else "flow", own if size is None else size, mirrors)
+    mirrors = not (is_stereo and "flow" in pair.links and "disparity_next" not in pair.links)
+    if name == "default":
+        name = "stereo" if is_stereo else "flow"
+        size = next(iter(pair.views.values())).size if size is None else size
+    return _named(name, size, mirrors)
 
 
 @functools.lru_cache(maxsize=64)
-def _named(name: str, size: int | Size, mirrors: bool) -> Recipe:
+def _named(name: str, size: int | Size | None, mirrors: bool) -> Recipe:
     recipe = Recipe.named(name, size=size)
-    return Recipe([op for op in recipe.ops if mirrors or not isinstance(op, HorizontalFlip)])
+    if mirrors:
+        return recipe
+    return Recipe([op for op in recipe.ops if not isinstance(op, HorizontalFlip)])

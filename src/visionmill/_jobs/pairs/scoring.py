@@ -15,8 +15,8 @@ from visionmill._formats.base import Reader
 from visionmill._formats.pairs.pair import VISIBLE_ONLY, Pair
 from visionmill._formats.pairs.reader import PairReader, entry_of
 from visionmill._geometry.clouds import scene_flow
+from visionmill._jobs.arguments import entries_of_split
 from visionmill._jobs.pairs.predictions import Predictions
-from visionmill._jobs.predict.pictures import entries_of_split
 from visionmill._learn.motion_errors import are_outliers, distances
 from visionmill._model.links import Link
 from visionmill._model.sample import Sample

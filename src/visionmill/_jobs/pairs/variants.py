@@ -20,7 +20,7 @@ from visionmill._formats.pairs.pair import VISIBLE_ONLY, Pair
 from visionmill._formats.pairs.reader import LATER, Contents, PairReader, camera_keys
 from visionmill._jobs.augment.variants import Settings
 from visionmill._jobs.pairs.placing import PairWriter
-from visionmill._jobs.pairs.recipes import default_for
+from visionmill._jobs.pairs.recipes import fitted, fitted_name
 from visionmill._model.links import Link
 from visionmill._model.sample import Sample, View
 from visionmill._runtime.arrays import Array
@@ -32,13 +32,24 @@ _FILLER = encode_map("flow", (np.zeros((1, 1, 2)), np.zeros((1, 1), bool)), "pfm
 
 @dataclass(frozen=True)
 class PairProduction(Settings):
-    """gives_way: the recipe is `default`, so each pair gets the one for its kind, at `size`."""
+    """name: the recipe's, if it is one that is fitted to each pair, at `size`."""
 
-    gives_way: bool = False
+    name: str | None = None
     size: int | None = None
 
+    @classmethod
+    def of(
+        cls, settings: Settings, reader: Reader, asked: object, size: int | None
+    ) -> PairProduction:
+        """`asked` is the recipe as the caller gave it."""
+        production = cls(**vars(settings), name=fitted_name(asked), size=size)
+        production.writer(reader)  # it refuses a pack, and another layout
+        production._refuse_misfit(reader)
+        return production
+
     def digest(self, reader: Reader) -> str:
-        stand_ins = [Recipe.named(name).to_yaml() for name in ("flow", "stereo") if self.gives_way]
+        names = ("flow", "stereo") if self.name == "default" else ()
+        stand_ins = [Recipe.named(name).to_yaml() for name in names]
         return digest(ascii([super().digest(reader), stand_ins]).encode())
 
     def writer(self, reader: Reader) -> PairWriter:
@@ -50,7 +61,7 @@ class PairProduction(Settings):
             raise UsageError(cause, file=reader.storage.address(), kind="pairs")
         return PairWriter(reader)
 
-    def refuse_misfit(self, reader: Reader) -> None:
+    def _refuse_misfit(self, reader: Reader) -> None:
         """Before any work: a recipe that breaks the first pair will break them all."""
         training = (entry for entry in reader.entries if entry.splits[0] == TRAIN)
         if self.variants and (entry := next(training, None)):
@@ -100,7 +111,7 @@ class PairProduction(Settings):
             yield *labels, *filler, *pictures
 
     def _recipe_for(self, sample: Sample) -> Recipe:
-        return default_for(sample, self.size) if self.gives_way else self.recipe
+        return fitted(self.name, sample, self.size) if self.name else self.recipe
 
     def _picture(self, pixels: Array, source: View, key: str) -> bytes:
         if (file_type := file_type_of_name(key)) is None:

@@ -6,22 +6,23 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Unpack
 
 import numpy as np
 
 from visionmill._codecs.pictures import encode_picture, file_type_of_name
-from visionmill._formats.base import Catalogue, Reader, Reading, ReadOptions
+from visionmill._formats.base import Catalogue, Reader, Reading
 from visionmill._formats.dataset import open_reader, require_pictures
 from visionmill._formats.reading.label_copies import LabelCopies
 from visionmill._formats.registry import format_name
-from visionmill._jobs.convert.job import Copying
+from visionmill._jobs.arguments import Controls, OnProgress, entries_of_split, read_options
+from visionmill._jobs.convert.copying import Copying
 from visionmill._jobs.placement import check_apart
 from visionmill._jobs.predict.maps import MAP_FORMATS, encode_map, map_crs, refuse_foreign_map
 from visionmill._jobs.predict.one_file import OnePicture, SceneLabels
 from visionmill._jobs.predict.overview import draw_overview
-from visionmill._jobs.predict.pictures import InBatches, Predicted, catalogue_of, entries_of_split
+from visionmill._jobs.predict.pictures import InBatches, Predicted, catalogue_of
 from visionmill._jobs.predict.resident import load_resident
 from visionmill._jobs.predict.scenes import SceneOptions, is_photo
 from visionmill._jobs.predict.trained import as_trained
@@ -70,7 +71,7 @@ def predict(
     executor: str = "auto",
     address: str | None = None,
     stop: threading.Event | None = None,
-    on_progress: Callable[[int, int], None] | None = None,
+    on_progress: OnProgress | None = None,
     **reading: Unpack[Reading],
 ) -> PredictResult:
     """Run a detector on a picture, a dataset or a scene, and write what it finds.
@@ -86,10 +87,10 @@ def predict(
     """
     started = time.perf_counter()
     options = SceneOptions(size, stride, merge, bands, gsd, statistics, overview, keep_crs or None)
-    format, read_options = (
-        _format_of(os.fspath(out), to),
-        ReadOptions(**reading, copies=LabelCopies(out)),
-    )
+    format = _format_of(os.fspath(out), to)
+    opening = read_options(predict, reading, copies=LabelCopies(out))
+    stop = stop or threading.Event()
+    controls = Controls(strict, prune, workers, executor, address, stop, on_progress)
     file = File.at(src) if is_scene_file(src) and open_storage(src).kind() != "folder" else None
     for_scenes = options.given + [format] * (format in MAP_FORMATS)
     if for_scenes and (whole or not file):
@@ -101,9 +102,9 @@ def predict(
     usual = _SCORE_FOR_SCENES if is_scene else _SCORE_FOR_PICTURES
     thresholds = Thresholds(usual if score is None else score, nms)
     batch_size = whole_number("batch_size", batch_size, 1, 4096)
-    if not is_cluster(make_executor(executor, workers, address)) and workers is not None:
+    if not is_cluster(controls.workforce()) and workers is not None:
         raise UsageError("the model uses every core, so workers is only for --executor ray")
-    source: Reader = OnePicture(file) if file else open_reader(src, read_options)
+    source: Reader = OnePicture(file) if file else open_reader(src, opening)
     source.doubt = None  # it is about labels
     require_pictures(source)
     entries = entries_of_split(source, split)
@@ -113,12 +114,10 @@ def predict(
         model, classes=classes, layout=layout, input_size=input_size, device=device
     )
     workforce = make_executor(executor, workers, address, gpu=detector.device == "cuda")
-    result = PredictResult(format, detector.classes, detector.device, problems=[*detector.problems])
-    task = read_options.task if read_options.task == "detect" else None
-    writing = Writing(
-        out, Copying(format, task, read_options.voc_origin), result, strict, prune,
-        stop or threading.Event(), on_progress,
-    )  # fmt: skip
+    result = PredictResult(format=format, classes=detector.classes, device=detector.device)
+    result.problems += detector.problems
+    task = opening.task if opening.task == "detect" else None
+    writing = Writing(out, Copying(format, task, opening.voc_origin), result, controls)
     if format not in MAP_FORMATS:
         writing.check()
     if file and is_scene:
@@ -130,7 +129,7 @@ def predict(
         predicted = Predicted(source, entries, detector, thresholds, batch_size)
         batches = InBatches(workforce, batch_size) if is_cluster(workforce) else predicted
         writing.dataset(predicted, batches)
-        read_options.copies.keep()
+        opening.copies.keep()
     result.seconds = time.perf_counter() - started
     return result
 
@@ -154,7 +153,7 @@ def _predict_scene(
         raise UsageError("the overview would replace the scene", file=overview)
 
     objects, result.windows, result.blank, result.pending = sweep.run(
-        writing.stop, writing.on_progress or (lambda done, total: None), executor
+        writing.controls.stop, writing.controls.on_progress or (lambda done, total: None), executor
     )
     if result.pending:
         return

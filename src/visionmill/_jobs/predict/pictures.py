@@ -10,14 +10,13 @@ from typing import Any
 
 from visionmill._codecs.pictures import AbsentPicture, EncodedPicture
 from visionmill._formats.base import Catalogue, Entry, Loaded, Reader
-from visionmill._formats.splits import split_of_name
 from visionmill._jobs.output.making import Maker, Outcome, Work
 from visionmill._learn.ahead import ahead
 from visionmill._learn.detector import Detector, Prepared, Thresholds
 from visionmill._model.instances import Instances
 from visionmill._model.sample import MAIN_VIEW, Sample, View
 from visionmill._runtime.arrays import Array
-from visionmill._runtime.errors import InputError, UsageError, suggest
+from visionmill._runtime.errors import InputError
 from visionmill._runtime.executors import Executor
 
 # What is wrong with these concerns labels, which a prediction does not use.
@@ -149,15 +148,3 @@ def catalogue_of(detector: Detector, source: Catalogue) -> Catalogue:
     elif 0 in ids:
         return Catalogue(detector.classes, kinds=detector.kinds)
     return Catalogue(detector.classes, ids, kinds=detector.kinds)
-
-
-def entries_of_split(reader: Reader, split: str | None) -> Sequence[Entry]:
-    """A picture that is listed in several splits counts in the one that was asked for."""
-    if split is None:
-        return reader.entries
-    name = split_of_name(split) or split
-    if entries := [e._replace(splits=(name,)) for e in reader.entries if name in e.splits]:
-        return entries
-    present = {name for entry in reader.entries for name in entry.splits}
-    cause = f"there is no split '{split}'; {suggest(split, present)}"
-    raise UsageError(cause, file=reader.storage.address())

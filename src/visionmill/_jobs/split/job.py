@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Unpack
 
-from visionmill._formats.base import Reading, ReadOptions
+from visionmill._formats.base import Reading
 from visionmill._formats.dataset import open_reader, require_samples
 from visionmill._formats.registry import can_write, format_name
 from visionmill._formats.source import open_source
 from visionmill._formats.windows import is_windows
-from visionmill._jobs.convert.job import Copying, write_dataset
+from visionmill._jobs.arguments import Controls, OnProgress, raise_first_error, read_options
+from visionmill._jobs.convert.copying import Copying, write_dataset
 from visionmill._jobs.grouping.groups import OwnGroups, ignored_relations, relate
 from visionmill._jobs.grouping.looking import Look, look_at_all
 from visionmill._jobs.output.ledger import Ledger
@@ -24,8 +25,7 @@ from visionmill._jobs.split.record import SPLIT_VERSION, Record, recall_record, 
 from visionmill._jobs.split.remarks import remarks
 from visionmill._jobs.split.result import SplitResult
 from visionmill._jobs.split.rules import parse_ratios, settled_rules
-from visionmill._runtime.errors import InputError, Problem, UsageError, warning, whole_number
-from visionmill._runtime.executors import make_executor
+from visionmill._runtime.errors import Problem, UsageError, warning, whole_number
 from visionmill._runtime.storage import Storage, open_storage
 
 
@@ -46,8 +46,9 @@ def split(
     prune: bool = False,
     workers: int | None = None,
     executor: str = "auto",
+    address: str | None = None,
     stop: threading.Event | None = None,
-    on_progress: Callable[[int, int], None] | None = None,
+    on_progress: OnProgress | None = None,
     **reading: Unpack[Reading],
 ) -> SplitResult:
     """Copy a dataset into train, val and test, with related pictures in one split.
@@ -75,7 +76,9 @@ def split(
         "gap": None if gap is None else whole_number("gap", gap, 0, 10**9),
         "keep_variants": None if keep_variants is None else bool(keep_variants),
     }
-    options, workforce = ReadOptions(**reading), make_executor(executor, workers)
+    stop = stop or threading.Event()
+    controls = Controls(strict, prune, workers, executor, address, stop, on_progress)
+    options, workforce = read_options(split, reading), controls.workforce()
     if is_windows(source := open_source(os.fspath(src), options)):
         from visionmill._formats.windows.dataset import WindowsDataset
         from visionmill._jobs.split.windows import split_windows
@@ -100,11 +103,8 @@ def split(
         named = OwnGroups(rules.group, rules.group_by_folder).find(keys)
         looks = look_at_all(reader, workforce, None, on_progress, stop)
         if len(looks) < len(keys):
-            return SplitResult(
-                format=format, samples=0, instances=0, classes=[], splits={}, lost=[], processed=0,
-                unchanged=0, skipped=0, pruned=0, pending=len(keys),
-                seconds=time.perf_counter() - started,
-            )  # fmt: skip
+            seconds = time.perf_counter() - started
+            return SplitResult(format=format, pending=len(keys), seconds=seconds)
         faults = _faults(reader.problems, looks, strict)
         recalled = earlier.pictures if earlier and not fresh else {}
         relations = relate(reader, looks, named, rules.ignore_relations, workforce)
@@ -114,12 +114,11 @@ def split(
         record = Record(SPLIT_VERSION, rules, places, is_stale)
         write_record(output, record)  # first, so that a killed run goes on with the same places
     written = write_dataset(
-        [reader], out, Copying(format, options.task, options.voc_origin),
+        [reader], output, Copying(format, options.task, options.voc_origin),
+        replace(controls, prune=prune or is_stale),
         splits={keys[at]: name for name, members in placing.kept().items() for at in members},
-        strict=strict, prune=prune or is_stale, workers=workers, executor=executor, stop=stop,
-        on_progress=on_progress,
     )  # fmt: skip
-    result = SplitResult(**vars(written), groups=len(placing.groups))
+    result = SplitResult(**vars(written), groups_dealt=len(placing.groups))
     result.left_out = _left_out(placing, keys)
     result.skipped += sum(not look.is_sound for look in looks)
     # That the source lists a picture in two splits no longer matters.
@@ -149,9 +148,8 @@ def _earlier(output: Storage, held: str | None, format: str, fresh: bool) -> Rec
 def _faults(of_layout: list[Problem], looks: Sequence[Look], strict: bool) -> list[Problem]:
     found = (finding.problem for look in looks for finding in look.findings)
     faults = [problem for problem in found if problem.severity == "error"]
-    errors = [*(problem for problem in of_layout if problem.severity == "error"), *faults]
-    if errors and (strict or not any(look.is_sound for look in looks)):
-        raise InputError.of(errors[0])
+    is_fatal = strict or not any(look.is_sound for look in looks)
+    raise_first_error([*of_layout, *faults], when=is_fatal)
     return faults
 
 

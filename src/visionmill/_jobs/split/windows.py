@@ -78,9 +78,8 @@ def split_windows(
     result = SplitResult(
         format=data.format, samples=len(kept), classes=data.classes,
         instances=int(people[np.unique(data._stored.windows.frames[kept])].sum()),
-        splits={split: counts[split] for split in SPLITS if split in counts}, lost=[],
-        processed=len(kept), unchanged=0, skipped=0, pruned=0, pending=0, seconds=0.0,
-        groups=len(groups), left_out=left_out,
+        splits={split: counts[split] for split in SPLITS if split in counts},
+        processed=len(kept), groups_dealt=len(groups), left_out=left_out,
     )  # fmt: skip
     if empty:
         cause = _why_empty(empty, groups, len(shares), rules.gap, bool(earlier and not fresh))

@@ -171,6 +171,12 @@ class Fitting:
             model = rebuilt_model(last.record.architecture, subject)
         else:
             model, subject = new_model(settings, subject, survey.strides(max(subject.pixels.size)))
+        stride = max(model.architecture.get("strides", [0]))
+        if settings.batch_size == 1 and max(subject.pixels.size) <= stride:
+            raise UsageError(
+                f"one picture of {max(subject.pixels.size)} pixels leaves the model's last layers "
+                "a single value to normalise by; raise --batch-size or --size"
+            )
         if settings.freeze_stem and settings.pretrained and subject.pixels.bands == 3:
             model.freeze_stem()
         return model, subject

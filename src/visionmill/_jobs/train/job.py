@@ -7,10 +7,12 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack
 
 from visionmill._augment.recipe import Recipe
-from visionmill._formats.base import Reading, ReadOptions
+from visionmill._formats.base import Reading
+from visionmill._jobs.arguments import OnProgress, read_options
 from visionmill._jobs.train.packages import require_packages
 from visionmill._jobs.train.result import TrainResult
 from visionmill._learn.tools.config import Overrides
@@ -41,8 +43,10 @@ def train(
     overrides: Overrides = (),
     tensorboard: bool = False,
     external: Path | None = None,
+    workers: int | None = None,
     stop: threading.Event | None = None,
-    on_progress: Callable[[int, int, float], None] | None = None,
+    on_progress: OnProgress | None = None,
+    on_waiting: Callable[[float], None] | None = None,
     **reading: Unpack[Reading],
 ) -> TrainResult | ExternalResult:
     """Fit a detector to a dataset's boxes. Called again, it goes on from its newest checkpoint.
@@ -54,12 +58,13 @@ def train(
         `optimiser.learning_rate=1e-3`, or a mapping. The other keywords win over both.
     external: a YAML file of your own commands, to run in place of this trainer.
     stop: when it is set, the run saves a checkpoint and returns.
-    on_progress: gets the step, the last step, and the share of time spent waiting for data.
+    on_progress: gets the step and the last step.
+    on_waiting: after each step, gets the share of the time that was spent waiting for data.
     """
     started = time.perf_counter()
     flags: dict[str, object] = {
         "epochs": epochs, "size": size, "model": model, "batch_size": batch_size, "seed": seed,
-        "device": device,
+        "device": device, "workers": workers,
     }  # fmt: skip
     if external is not None:
         from visionmill._jobs.external.job import train_external
@@ -67,18 +72,25 @@ def train(
         for name, value in {**flags, "recipe": recipe, "config": config, **reading}.items():
             if value is not None:
                 raise UsageError(f"{name} does not go with an external trainer, which has its own")
-        return train_external(
+        done = train_external(
             data, run, external, overrides=overrides, steps=steps, tensorboard=tensorboard
         )
+        return replace(done, seconds=time.perf_counter() - started)
     own_recipe = recipe if isinstance(recipe, Recipe) else None
     flags |= {"steps": steps, "recipe": None if own_recipe else recipe}
     settings = read_settings(config, overrides, flags)
-    mail, options = mail_settings(settings.mail), ReadOptions(**reading)
+    mail, options = mail_settings(settings.mail), read_options(train, reading)
     address = open_storage(run).address()
     require_packages("train", "torch.utils.tensorboard")
     from visionmill._jobs.train.fitting import Fitting
     from visionmill._learn.training.journal import in_words
     from visionmill._learn.training.ranks import joined
+
+    def on_step(step: int, steps: int, waiting: float) -> None:
+        if on_progress:
+            on_progress(step, steps)
+        if on_waiting:
+            on_waiting(waiting)
 
     with (
         joined(settings.device) as ranks,
@@ -88,7 +100,7 @@ def train(
     ):
         result = Fitting(os.fspath(run), settings, ranks, held, log).fit(
             data, options, own_recipe or settings.recipe, tensorboard, stop or threading.Event(),
-            on_progress if on_progress and ranks.is_first else lambda *_: None,
+            on_step if ranks.is_first else lambda *_: None,
         )  # fmt: skip
         lines.append(f"Step {result.steps} of {result.steps + result.pending}.")
         lines.append(f"Best, at step {result.best_step}: {in_words(result.metrics)}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +12,7 @@ from visionmill._formats.pack.reader import PackReader
 from visionmill._formats.splits import SPLITS
 from visionmill._formats.windows import FRAMES
 from visionmill._formats.windows.reader import CLASSES, WindowsReader, reworded
+from visionmill._jobs.arguments import OnProgress
 from visionmill._jobs.inspecting import InspectResult
 from visionmill._jobs.pack.verifying import VerifyResult, verify
 from visionmill._runtime.arrays import Array
@@ -25,7 +25,8 @@ class WindowsInspection(InspectResult):
     """`samples` are windows, and `instances` people, counted once in each stored frame."""
 
     frames: int
-    clips: dict[str, int]
+    clips: int
+    windows_per_clip: dict[str, int]
     past: list[str]
     future: str
 
@@ -53,7 +54,8 @@ def inspect_windows(storage: Storage) -> WindowsInspection:
         skipped=0,
         problems=[],
         frames=len(counts),
-        clips={clip.name: clips[at] for at, clip in enumerate(manifest.clips)},
+        clips=len(manifest.clips),
+        windows_per_clip={clip.name: clips[at] for at, clip in enumerate(manifest.clips)},
         past=manifest.past,
         future=manifest.future,
     )
@@ -64,7 +66,7 @@ def _of_people(count: int) -> dict[str, int]:
 
 
 def verify_windows(
-    storage: Storage, workers: int | None, on_progress: Callable[[int, int], None] | None
+    storage: Storage, workers: int | None, on_progress: OnProgress | None
 ) -> VerifyResult:
     """`samples` are windows, and `damaged` those of them that need a damaged frame."""
     frames = storage.address(FRAMES)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from visionmill._formats.base import ReadOptions
-from visionmill._formats.pack.index import arrow
 from visionmill._formats.windows import is_windows
 from visionmill._formats.windows.writing import claimed
+from visionmill._jobs.arguments import OnProgress, raise_first_error
 from visionmill._jobs.placement import keep_apart
 from visionmill._jobs.windows.detecting import Model
 from visionmill._jobs.windows.pieces import NOTES
@@ -21,7 +21,6 @@ from visionmill._jobs.windows.running import (
     WindowsResult,
     count_up,
     join_all,
-    stop_if_strict,
     store_all,
 )
 from visionmill._jobs.windows.settings import Choosing, Storing, frame_size, positive
@@ -29,6 +28,7 @@ from visionmill._jobs.windows.storing import Storer
 from visionmill._learn.detector import require_share
 from visionmill._runtime.errors import UsageError, whole_number
 from visionmill._runtime.executors import make_executor
+from visionmill._runtime.extras import import_extra
 from visionmill._runtime.storage import open_storage
 from visionmill._video.clips import find_clips, open_clips
 from visionmill._video.offsets import Shape
@@ -67,7 +67,7 @@ def windows(
     executor: str = "auto",
     address: str | None = None,
     stop: threading.Event | None = None,
-    on_progress: Callable[[int, int], None] | None = None,
+    on_progress: OnProgress | None = None,
 ) -> WindowsResult:
     """Cut videos or numbered frames into windows of past frames and a future one, for `vm.open`.
 
@@ -87,6 +87,7 @@ def windows(
     detector: find people with this model, and not by labels. It, and `score` to `device`, are as
         in `predict`.
     prune: let clips go that the source no longer has.
+    on_progress: called with (frames done, frames to do).
     """
     started, shape = time.perf_counter(), Shape.of(past, future)
     storing = Storing(
@@ -109,7 +110,7 @@ def windows(
         float(nms),
         tuple(str(name).strip() for name in names) if names else None,
     )
-    arrow()
+    import_extra("pyarrow", "video", "`windows`")
     make_executor(executor, workers, address)  # so that a wrong call is refused first
     source, output = open_clips(os.fspath(src), ReadOptions(format=format)), open_storage(out)
     place = source.storage.address(source.file or "")
@@ -122,7 +123,7 @@ def windows(
     result = WindowsResult(problems=[*source.problems, *problems, *faults])
     if not planned:
         raise no_windows(result.problems, place)
-    stop_if_strict(strict, result.problems)
+    raise_first_error(result.problems, when=strict)
     loading = {"classes": classes, "layout": layout, "input_size": input_size, "device": device}
     model = None if detector is None else Model(detector, loading, choosing)
     result.problems += model.problems if model else []
@@ -137,7 +138,7 @@ def windows(
         pieces = [piece for each in planned for piece in each.pieces]
         outcomes = store_all(pieces, storer, workforce, strict, on_progress)
         joined = join_all(planned, outcomes, storer, choosing, result)
-        stop_if_strict(strict, result.problems)
+        raise_first_error(result.problems, when=strict)
         if not result.pending:
             if not any(len(clip.windows) for clip in joined):
                 raise no_windows(result.problems, place)

@@ -4,29 +4,34 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from visionmill._jobs.arguments import OnProgress, raise_first_error
+from visionmill._jobs.results import Tally
 from visionmill._jobs.windows.joining import Joined, join
 from visionmill._jobs.windows.pieces import Piece
 from visionmill._jobs.windows.planning import Planned
+from visionmill._jobs.windows.progress import FrameCounter
 from visionmill._jobs.windows.settings import Choosing
 from visionmill._jobs.windows.storing import Outcome, Storer
-from visionmill._runtime.errors import InputError, Problem, warning
-from visionmill._runtime.executors import Executor
+from visionmill._runtime.errors import InputError, warning
+from visionmill._runtime.executors import Executor, Serial, is_cluster
 
 
-@dataclass
-class WindowsResult:
-    """`windows` to `bytes` are of the whole output; `processed` to `pending` count clips.
+@dataclass(kw_only=True)
+class WindowsResult(Tally):
+    """`samples` to `bytes` are of the whole output. The run's counts are of clips.
 
+    samples, windows: the same number.
     instances: people, counted once in each stored frame.
     incomplete, unseen: windows that were left out for a missing frame, and by `min_seen`.
     detected: frames that the detector saw in this run.
     """
 
+    samples: int = 0
     windows: int = 0
     frames: int = 0
     clips: int = 0
@@ -37,19 +42,6 @@ class WindowsResult:
     unseen: int = 0
     bytes: int = 0
     detected: int = 0
-    processed: int = 0
-    unchanged: int = 0
-    skipped: int = 0
-    pruned: int = 0
-    pending: int = 0
-    seconds: float = 0.0
-    problems: list[Problem] = field(default_factory=list)
-
-
-def stop_if_strict(strict: bool, problems: Sequence[Problem]) -> None:
-    for problem in problems if strict else ():
-        if problem.severity == "error":
-            raise InputError.of(problem)
 
 
 def store_all(
@@ -57,17 +49,21 @@ def store_all(
     storer: Storer,
     workforce: Executor,
     strict: bool,
-    on_progress: Callable[[int, int], None] | None,
+    on_progress: OnProgress | None,
 ) -> list[Outcome]:
     outcomes = [Outcome(storer.is_fresh(piece)) for piece in pieces]
     due = [at for at, outcome in enumerate(outcomes) if not outcome.is_done]
-    on_progress = on_progress or (lambda done, total: None)
-    on_progress(0, len(due))
-    with contextlib.closing(workforce.map(storer, [pieces[at] for at in due])) as results:
-        for done, (at, outcome) in enumerate(zip(due, results, strict=True), 1):
+    work = [pieces[at] for at in due]
+    counter = on_progress and FrameCounter(work, storer.source, storer.storing, on_progress)
+    storer.on_frame = counter.reach if counter else None
+    if len(work) == 1 and not is_cluster(workforce):
+        workforce = Serial()  # another process would be no quicker, and could not tell its progress
+    with contextlib.closing(workforce.map(storer, work)) as results:
+        for at, outcome in zip(due, results, strict=True):
             outcomes[at] = outcome
-            stop_if_strict(strict, [outcome.fault] if outcome.fault else [])
-            on_progress(done, len(due))
+            raise_first_error([outcome.fault] if outcome.fault else [], when=strict)
+            if counter:
+                counter.finish(pieces[at])
             if storer.stop and storer.stop.is_set():
                 break
     return outcomes
@@ -116,4 +112,5 @@ def count_up(clips: Sequence[Joined], result: WindowsResult, address: str) -> No
         if (first := firsts.setdefault(clip.record.content, clip.record.name)) != clip.record.name:
             cause = f"the clips '{first}' and '{clip.record.name}' have the same frames"
             result.problems.append(warning("same-clip", address, cause))
-    result.windows, result.clips, result.splits = splits.total(), len(clips), dict(+splits)
+    result.samples = result.windows = splits.total()
+    result.clips, result.splits = len(clips), dict(+splits)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from visionmill._runtime.arrays import Size
-from visionmill._runtime.errors import UsageError, excerpt, whole_number
+from visionmill._runtime.errors import UsageError, excerpt, real_number, whole_number
 from visionmill._video.offsets import Shape
 
 _MOST_SIDE = 8192
@@ -50,6 +50,4 @@ def frame_size(size: Any) -> Size:
 
 
 def positive(name: str, value: float) -> float:
-    if not (isinstance(value, (int, float)) and 0.001 <= value <= 100_000):
-        raise UsageError(f"{name} must be a number from 0.001 to 100000, not {excerpt(value)}")
-    return float(value)
+    return real_number(name, value, 0.001, 100_000)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,9 +52,10 @@ class Storer:
     storing: Storing
     model: Model | None
     stop: threading.Event | None
+    on_frame: Callable[[Piece, int], None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"stop": None}  # another machine finishes its piece
+        return vars(self) | {"stop": None, "on_frame": None}  # another machine finishes its piece
 
     def __call__(self, piece: Piece) -> Outcome:
         try:
@@ -130,6 +131,8 @@ class Storer:
             shard += content
             if finder:
                 finder.add(frame.pixels.as_shown(), stored.found)
+            if self.on_frame:
+                self.on_frame(piece, frame.origin)
         if shard:
             self._put_shard(piece, shard, note)
         return True

@@ -1,0 +1,60 @@
+"""The keywords that many jobs take alike."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from visionmill._formats.base import Entry, Reader, Reading, ReadOptions
+from visionmill._formats.dataset import no_such_split
+from visionmill._formats.splits import split_of_name
+from visionmill._runtime.errors import InputError, Problem, UsageError, suggest
+from visionmill._runtime.executors import Executor, make_executor
+
+Path = str | os.PathLike[str]
+OnProgress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Controls:
+    """How a job runs. None of it changes the bytes of an output."""
+
+    strict: bool
+    prune: bool
+    workers: int | None
+    executor: str
+    address: str | None
+    stop: threading.Event
+    on_progress: OnProgress | None
+
+    def workforce(self) -> Executor:
+        return make_executor(self.executor, self.workers, self.address)
+
+
+def read_options(job: Callable[..., object], reading: Reading, **more: Any) -> ReadOptions:
+    """A job's `**reading` also catches any keyword that was misspelt."""
+    for name in sorted(reading.keys() - Reading.__optional_keys__):
+        valid = {*inspect.signature(job).parameters, *Reading.__optional_keys__} - {"reading"}
+        raise UsageError(f"{job.__name__} has no argument '{name}'; {suggest(name, valid)}")
+    return ReadOptions(**reading, **more)
+
+
+def entries_of_split(reader: Reader, split: str | None) -> Sequence[Entry]:
+    """A picture that is listed in several splits counts in the one that was asked for."""
+    if split is None:
+        return reader.entries
+    name = split_of_name(split) or split
+    if entries := [e._replace(splits=(name,)) for e in reader.entries if name in e.splits]:
+        return entries
+    present = {name for entry in reader.entries for name in entry.splits}
+    raise no_such_split(split, present, reader)
+
+
+def raise_first_error(problems: Iterable[Problem], *, when: bool) -> None:
+    for problem in problems if when else ():
+        if problem.severity == "error":
+            raise InputError.of(problem)

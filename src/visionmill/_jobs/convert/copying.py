@@ -1,0 +1,99 @@
+"""Writing a reader's samples as they are, in the usual layout of a format."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from visionmill._codecs.pictures import AbsentPicture
+from visionmill._formats.base import Loaded, Reader, Task
+from visionmill._formats.writing import Writer
+from visionmill._formats.writing.fitting import Labelled
+from visionmill._jobs.arguments import Controls
+from visionmill._jobs.convert.classes import ClassChanges
+from visionmill._jobs.convert.combined import Combined
+from visionmill._jobs.convert.losses import lost_of_the_whole
+from visionmill._jobs.output.production import converting_writer, original
+from visionmill._jobs.output.run import Run, RunResult
+from visionmill._jobs.placement import check_apart
+from visionmill._jobs.results import DatasetResult, Loss, tally_of
+from visionmill._model.sample import Sample
+from visionmill._runtime.digest import digest
+from visionmill._runtime.executors import Executor, InChunks
+from visionmill._runtime.storage import Storage
+from visionmill._version import __version__
+
+_SOURCES_A_TASK = 32  # copying one takes less than handing it to a worker
+
+
+@dataclass(frozen=True)
+class Copying:
+    """A `Production` of the originals alone."""
+
+    format: str
+    task: Task | None = None
+    voc_origin: int = 1
+    shards: int = 1
+    gzip: bool = False
+    variants: int = 0
+    needs_training: bool = False
+
+    def digest(self, reader: Reader) -> str:
+        catalogue = reader.catalogue
+        facts = catalogue.names, catalogue.ids, sorted(catalogue.kinds), catalogue.keypoint_shape
+        keypoints = catalogue.keypoint_shape and (catalogue.keypoint_pairs, catalogue.details)
+        return digest(ascii((__version__, self, reader.settings, facts, keypoints)).encode())
+
+    def writer(self, reader: Reader) -> Writer:
+        options: dict[str, Any] = {
+            k: getattr(self, k) for k in ("task", "voc_origin", "shards", "gzip")
+        }
+        return converting_writer(reader, self.format, **options)
+
+    def run(self, output: Storage, workforce: Executor, controls: Controls, **more: Any) -> Run:
+        return Run(
+            output, self, workforce, prune=controls.prune, strict=controls.strict,
+            stop=controls.stop, on_progress=controls.on_progress, **more,
+        )  # fmt: skip
+
+    def result(self, run: Run, done: RunResult, reader: Reader) -> DatasetResult:
+        totals = run.totals
+        return DatasetResult(
+            format=self.format, samples=totals.pictures, instances=totals.instances,
+            classes=reader.class_names(), splits=totals.splits,
+            lost=[Loss(*each) for each in totals.lost.items()], **tally_of(done),
+        )  # fmt: skip
+
+    def outputs(
+        self, loaded: Loaded, numbers: Sequence[int], partners: Sequence[Sample]
+    ) -> Iterator[Labelled]:
+        if not isinstance(loaded.picture, AbsentPicture):
+            loaded.picture.check_ending()
+        yield from (original(loaded) for _ in numbers)
+
+
+def write_dataset(
+    readers: Sequence[Reader],
+    output: Storage,
+    copying: Copying,
+    controls: Controls,
+    *,
+    changes: ClassChanges | None = None,
+    splits: Mapping[str, str] | None = None,
+) -> DatasetResult:
+    """`splits` gives each key a new split, as in `Combined`."""
+    workforce = InChunks(controls.workforce(), _SOURCES_A_TASK)
+    for each in readers:
+        check_apart(each, output)
+    reader = Combined(readers, changes, splits)
+    writer = copying.writer(reader)
+    run = copying.run(
+        output, workforce, controls, class_changes=changes.summary() if changes else ""
+    )
+    with output.claim():
+        result = copying.result(run, run.once(reader, writer), reader)
+    lost = Counter(run.totals.lost) + lost_of_the_whole(readers, reader, writer)
+    result.lost = [Loss(*each) for each in lost.most_common()]
+    return result

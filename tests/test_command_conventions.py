@@ -1,0 +1,153 @@
+"""What a user learns of one command holds for the others, and for the functions."""
+
+import dataclasses
+import inspect
+import json
+import re
+import sys
+from collections import defaultdict
+
+import pytest
+from public_surface import command_line, results_of
+from support import dataset, write
+
+import visionmill as vm
+from visionmill._cli import main, options, process
+from visionmill._formats.base import Reading
+
+COMMANDS = command_line()
+WRITERS = ["augment", "convert", "split", "pack", "windows", "chip", "predict"]
+ONLY_FLAGS = {"json", "debug", "plugin"}
+ONLY_KEYWORDS = {"stop", "on_progress", "on_pass", "on_waiting"}
+
+
+def flags(command):
+    """By the keyword that each stands for."""
+    keyword = {"variants": "n", "set": "overrides"}
+    found = (each for each in COMMANDS[command] if each.param_type_name == "option")
+    named = ((each.opts[-1].removeprefix("--").replace("-", "_"), each) for each in found)
+    return {keyword.get(name, name): each for name, each in named}
+
+
+def keywords(command):
+    given = inspect.signature(getattr(vm, command)).parameters
+    own = {name: each.default for name, each in given.items() if each.kind is each.KEYWORD_ONLY}
+    return own | dict.fromkeys(Reading.__annotations__ if "reading" in given else ())
+
+
+@pytest.fixture
+def call(monkeypatch, capsys):
+    """A command in this process: its status, standard output and standard error."""
+
+    def call(*arguments):
+        for setting in ("start", "prepare"):  # they would outlast the test
+            monkeypatch.setattr(process, setting, lambda *_: None)
+        monkeypatch.setattr(main.gc, "freeze", lambda: None)
+        monkeypatch.setattr(sys, "argv", ["visionmill", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            main.main()
+        return end.value.code, *capsys.readouterr()
+
+    return call
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_flags_are_the_functions_keywords_with_the_same_defaults(command):
+    of_command, of_function = flags(command), keywords(command)
+    assert {"json", "debug"} <= of_command.keys()
+    for_own_samples = {"classes"} if command == "pack" else set()
+    assert of_command.keys() - ONLY_FLAGS == of_function.keys() - ONLY_KEYWORDS - for_own_samples
+    for name in of_command.keys() - ONLY_FLAGS:
+        ours, theirs = of_command[name].default, of_function[name]
+        if theirs is inspect.Parameter.empty:
+            assert of_command[name].required
+        elif isinstance(theirs, tuple):
+            assert (ours or "") == ",".join(map(str, theirs)), name
+        else:
+            assert ours in (theirs, str(theirs)) or (ours, theirs) == (None, False), name
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_arguments_are_the_functions_and_every_result_has_problems(command):
+    given = inspect.signature(getattr(vm, command)).parameters.values()
+    positional = [each.name for each in given if each.kind is each.POSITIONAL_OR_KEYWORD]
+    assert positional == [p.name for p in COMMANDS[command] if p.param_type_name == "argument"]
+    results = results_of(getattr(vm, command))
+    assert results and all("problems" in each.__dataclass_fields__ for each in results)
+
+
+@pytest.mark.parametrize("command", WRITERS)
+def test_a_command_that_writes_has_the_shared_flags_and_counts(command):
+    assert {"strict", "workers", "executor", "address"} <= flags(command).keys()
+    assert {"stop", "on_progress"} <= keywords(command).keys()
+    (result,) = results_of(getattr(vm, command))
+    counts = {"samples", "processed", "unchanged", "skipped", "pruned", "pending", "seconds"}
+    assert counts <= result.__dataclass_fields__.keys()
+
+
+def test_a_flag_that_needs_another_has_it():
+    for command in COMMANDS:
+        names = flags(command).keys()
+        assert "recipe" not in names or "plugin" in names, command
+        assert "executor" not in names or "workers" in names, command
+        on_ray = "executor" in names and "ray" in flags(command)["executor"].metavar
+        assert on_ray == ("address" in names), command
+
+
+def test_a_results_field_has_one_type_in_all_commands():
+    types = defaultdict(set)
+    for command in COMMANDS:
+        for result in results_of(getattr(vm, command)):
+            for field in dataclasses.fields(result):
+                types[field.name].add(field.type.replace(" | None", ""))
+    assert {name: kinds for name, kinds in types.items() if len(kinds - {"None"}) > 1} == {}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_explains_every_flag_and_is_not_cut_short(command, call):
+    assert all(each.help.endswith(".") for each in COMMANDS[command])
+    status, text, _ = call(command, "--help")
+    assert status == 0 and not re.search(r"<(int|str|float|list)|\{[A-Z]", text)
+    assert all(flag in text for each in flags(command).values() for flag in each.opts)
+    assert not re.search(rf"^ +{command} .*\.\.\.$", call("--help")[1], re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "arguments", [["augment"], ["convert", "--to", "coco"], ["split"], ["pack"], ["chip"]]
+)
+def test_summaries_have_one_form_and_json_is_the_result(arguments, call, tmp_path):
+    command, out = arguments[0], tmp_path / "out"
+    given = command, dataset(tmp_path / "in"), out, *arguments[1:], "--executor", "threads"
+    status, printed, said = call(*given, "--json")
+    form = rf"^\w+: \d+ processed, 0 unchanged, in [\d.]+ s\.\n{re.escape(str(out))} holds \d+ "
+    assert status == 0 and re.search(form, said, re.MULTILINE)
+    (result,) = results_of(getattr(vm, command))
+    assert json.loads(printed).keys() == result.__dataclass_fields__.keys()
+    assert json.loads(printed)["samples"] == len(vm.open(out))
+
+
+def test_a_wrong_call_points_to_the_help(call):
+    status, _, said = call("convert", "a", "b")
+    assert status == 2 and "--to" in said and "`visionmill convert --help`" in said
+
+
+@pytest.mark.parametrize("command", [name for name in COMMANDS if "task" in flags(name)])
+def test_a_misspelt_keyword_is_named(command, tmp_path):
+    paths = [tmp_path / p.name for p in COMMANDS[command] if p.param_type_name == "argument"]
+    needed = {"to": "coco"} if command == "convert" else {}
+    with pytest.raises(vm.UsageError, match="no argument 'fromat'; did you mean 'format'"):
+        getattr(vm, command)(*paths, fromat="coco", **needed)
+
+
+def test_classes_are_a_list_or_a_file_in_every_command(call, tmp_path):
+    assert {flags(c)["classes"].metavar for c in COMMANDS if "classes" in flags(c)} == {
+        "A,B,...|FILE"
+    }
+    assert options.names_or_file("tv/monitor, dog") == ["tv/monitor", "dog"]
+    assert options.names_or_file("missing.txt") == "missing.txt"
+    source = dataset(tmp_path / "in")
+    write(tmp_path, {"order.yaml": "names: {0: dog, 1: cat}"})
+    for out, classes in (("a", "dog,cat"), ("b", tmp_path / "order.yaml")):
+        flags_given = "--to", "yolo", "--classes", classes, "--executor", "threads"
+        assert call("convert", source, tmp_path / out, *flags_given)[0] == 0
+        assert vm.open(tmp_path / out).classes == ["dog", "cat"]
