@@ -11,6 +11,7 @@ import visionmill as vm
 from visionmill import ops
 from visionmill._augment.planar import PlanarSource, planar_steps
 from visionmill._codecs import jpeg
+from visionmill._codecs.planes import encode_planes
 
 pytestmark = pytest.mark.usefixtures("either_way")
 
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("either_way")
 def both_ways(recipe, sample, seed):
     plan = recipe.plan(sample, seed=seed)
     planes = PlanarSource(sample.image).render(planar_steps(plan._track(None)))
-    files = jpeg.encode_planes(planes, 95), jpeg.encode(plan.apply(sample).image, 95)
+    files = encode_planes(planes, 95), jpeg.encode(plan.apply(sample).image, 95)
     return [np.asarray(Image.open(io.BytesIO(file)), float) for file in files]
 
 

@@ -1,35 +1,20 @@
 """The C kernels against plain NumPy, on memory that ends where their arrays do."""
 
-import ctypes
-import mmap
-
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from native_support import fenced, needs_kernels
 
 from visionmill._geometry import rings
 from visionmill._native import kernels
 
-pytestmark = pytest.mark.skipif(bool(kernels.why_missing()), reason=str(kernels.why_missing()))
+pytestmark = needs_kernels
 
 SIDES = st.sampled_from([2, 3, 8, 9, 20, 21, 37, 257, 300])
 SLOPES, SHIFTS = st.floats(-2.5, 2.5), st.floats(-300, 300)
 MATRICES = st.tuples(SLOPES, SLOPES, SHIFTS, SLOPES, SLOPES, SHIFTS)
 WILD = st.tuples(*[st.floats() | st.floats(-1e5, 1e5)] * 6)
-
-
-def fenced(shape, at_end, seed=0):
-    """Random bytes beside a page that kills the process if it is touched."""
-    page, size = mmap.PAGESIZE, int(np.prod(shape))
-    room = -(-size // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
-    for fence in (0, page + room):
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), page, 0)
-    start = page + (room - size) * at_end
-    pixels = memory[start : start + size].reshape(shape)
-    pixels[:] = np.random.default_rng(seed).integers(0, 256, shape)
-    return pixels
 
 
 def bilinear(source, matrix, size):

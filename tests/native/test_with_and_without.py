@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from native_support import needs_kernels
 from support import without_kernels
 
 import visionmill as vm
@@ -9,9 +10,8 @@ from visionmill import ops
 from visionmill._augment import cpu
 from visionmill._augment.planar import PlanarSource, planar_steps
 from visionmill._augment.sources import Sources
-from visionmill._native import kernels
 
-pytestmark = pytest.mark.skipif(bool(kernels.why_missing()), reason=str(kernels.why_missing()))
+pytestmark = needs_kernels
 
 RECIPES = {
     **{name: vm.Recipe.named(name) for name in ("detect", "yolo", "classify", "default")},

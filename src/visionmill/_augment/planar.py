@@ -17,7 +17,7 @@ from visionmill._augment.noise import add_noise, byte_noise, on_the_byte_bank
 from visionmill._augment.ops.colour import FROM_YCC, TO_YCC
 from visionmill._augment.ops.grain import GaussianNoise
 from visionmill._augment.steps import Erase, Filter, Overlay, Track
-from visionmill._codecs.jpeg import Planes
+from visionmill._codecs.planes import Planes
 from visionmill._geometry import matrices, rings
 from visionmill._geometry.chain import Chain, Padding, local_scale
 from visionmill._geometry.halving import ALIASING_SCALE, Patch, halve

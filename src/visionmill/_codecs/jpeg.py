@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
 
 import simplejpeg
 
-from visionmill._runtime.arrays import Array, Size
+from visionmill._runtime.arrays import Array
 
 # libjpeg's warnings about lost data. Its other warnings are about quirks of real cameras.
 _DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
@@ -17,18 +16,6 @@ _START_OF_SCAN, _FIRST_METADATA, _ADOBE_COLOUR = 0xDA, 0xE0, 0xEE
 
 class DamagedJpeg(ValueError):
     """Part of the picture is missing; a lenient decoder would paint it grey."""
-
-
-class Planes(NamedTuple):
-    """YCbCr 4:2:0 as JPEG has it: full range, chroma centred on each 2 x 2 block.
-
-    `luma` is padded to even sides, because the encoder reads the padding of an odd `size`.
-    """
-
-    luma: Array
-    blue: Array
-    red: Array
-    size: Size
 
 
 def decode(content: bytes) -> Array | None:
@@ -64,9 +51,3 @@ def _with_plain_header(content: bytes) -> bytes:
 def encode(image: Array, quality: int) -> bytes:
     space, sampling = ("RGB", "420") if image.shape[2] == 3 else ("GRAY", "Gray")
     return bytes(simplejpeg.encode_jpeg(image, quality, space, sampling, fastdct=False))
-
-
-def encode_planes(planes: Planes, quality: int) -> bytes:
-    width, height = planes.size
-    luma = planes.luma[:height, :width]
-    return bytes(simplejpeg.encode_jpeg_yuv_planes(luma, planes.blue, planes.red, quality, False))

@@ -22,6 +22,7 @@ MOST_CORNERS = 32
 SPARE_NOISE = 7  # bytes that are read past the end of a row's noise
 LONGEST_SIDE = 1 << 14  # so that places fit 16.16 bits
 _MOST_BYTES = 1 << 31
+_TABLE_BYTES = 1 << 13
 
 # The structs of the C files.
 _PICTURE = "P3q"
@@ -29,6 +30,7 @@ _WARP = struct.Struct(f"{_PICTURE * 2}6d3dq")
 _RECOLOURING = struct.Struct(f"{_PICTURE * 2}3d")
 _HALVING = struct.Struct(_PICTURE * 2)
 _VARIANT = struct.Struct(f"{_PICTURE * 5}6d3d6d3qPPq")
+_ENCODING = struct.Struct(f"{_PICTURE * 3}PPq")
 _RINGS = [struct.Struct(f"q{2 * count}d") for count in range(MOST_CORNERS + 1)]
 
 
@@ -113,8 +115,6 @@ def warp_planes(
     ends = [start + min(rows, height - at * rows) * width for at, start in enumerate(starts)]
     if len(starts) * rows < height or min(starts) < 0 or max(ends) + SPARE_NOISE > len(bank):
         raise ValueError("the noise does not cover the picture")
-    if any(plane.shape != ((height + 1) // 2, (width + 1) // 2) for plane in planes[1:]):
-        raise ValueError("the planes are not 4:2:0")
     if len(ring) > MOST_CORNERS:
         raise ValueError("the ring has too many corners")
     pictures: list[int] = []
@@ -123,12 +123,33 @@ def warp_planes(
         if columns < 2:
             raise ValueError("a plane is too narrow to sample")
         pictures += address, columns, paired_rows + 1, stride
-    for plane in planes:
-        pictures += _checked(plane[:, :, None], 1)
+    pictures += _fields_of_planes(planes)
     places = np.array(starts, np.int64)
     addresses = bank.ctypes.data, places.ctypes.data
     job = _VARIANT.pack(*pictures, *backward[:6], *colour, *fill, *addresses, rows)
     _loaded().vm_warp_planes(job + _packed(ring))
+
+
+def encoder_tables(model: bytes) -> tuple[bytes, Array]:
+    """The header of a 4:2:0 JPEG that libjpeg-turbo wrote, and its tables for `encode_planes`."""
+    tables = np.zeros(_TABLE_BYTES, np.uint8)
+    sizes = [ctypes.c_size_t(len(each)) for each in (model, tables)]
+    address = ctypes.c_void_p(tables.ctypes.data)
+    length = _loaded().vm_prepare_encoder(model, sizes[0], address, sizes[1])
+    if not length:
+        raise ValueError("the model is not a baseline JPEG")
+    return model[:length], tables
+
+
+def encode_planes(planes: Sequence[Array], tables: Array) -> memoryview | None:
+    """A JPEG's scan; None for planes that the kernel cannot read, or that hardly compress."""
+    if not all(_is_picture(plane[:, :, None], 1, 1) for plane in planes):
+        return None
+    scan = np.empty(3 * planes[0].size + 4096, np.uint8)
+    addresses = tables.ctypes.data, scan.ctypes.data
+    job = _ENCODING.pack(*_fields_of_planes(planes), *addresses, len(scan))
+    length = _loaded().vm_encode_planes(job)
+    return scan[:length].data if length else None
 
 
 @functools.cache
@@ -159,6 +180,13 @@ def _checked(pixels: Array, bands: int) -> tuple[int, int, int, int]:
     if not _is_picture(pixels, bands, 1):
         raise ValueError(f"the kernels cannot take {pixels.dtype} pixels of {pixels.shape}")
     return _fields(pixels)
+
+
+def _fields_of_planes(planes: Sequence[Array]) -> list[int]:
+    luma, blue, red = planes
+    if not blue.shape == red.shape == ((len(luma) + 1) // 2, (luma.shape[1] + 1) // 2):
+        raise ValueError("the planes are not 4:2:0")
+    return [field for plane in planes for field in _checked(plane[:, :, None], 1)]
 
 
 def _fields(pixels: Array) -> tuple[int, int, int, int]:

@@ -16,32 +16,32 @@ typedef struct {
     Ring ring;
 } Variant;
 
-INLINE __m256i four_bytes(const uint8_t *from) {
+INLINE Vector four_bytes(const uint8_t *from) {
     int32_t bytes;
     memcpy(&bytes, from, 4);
     return _mm256_set1_epi32(bytes);
 }
 
-INLINE __m256i gather_eight(const uint8_t *from, const int32_t *offsets) {
+INLINE Vector gather_eight(const uint8_t *from, const int32_t *offsets) {
 #define PAIR(at) _mm256_blend_epi32( \
         four_bytes(from + offsets[at]), four_bytes(from + offsets[at + 1]), 0xAA)
     return _mm256_blend_epi32(_mm256_blend_epi32(PAIR(0), PAIR(2), 0xCC),
                               _mm256_blend_epi32(PAIR(4), PAIR(6), 0xCC), 0xF0);
 }
 
-INLINE __m256i downwards(__m256i fractions) {
+INLINE Vector downwards(Vector fractions) {
     return _mm256_shuffle_epi8(fractions,
         IN_BOTH_HALVES(2, 3, 2, 3, 6, 7, 6, 7, 10, 11, 10, 11, 14, 15, 14, 15));
 }
 
 INLINE void store_levels(uint8_t *to, __m256 levels) {
-    __m256i whole = _mm256_cvtps_epi32(levels);
+    Vector whole = _mm256_cvtps_epi32(levels);
     __m128i words = _mm_packs_epi32(
         _mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
     _mm_storel_epi64((__m128i *)to, _mm_packus_epi16(words, words));
 }
 
-INLINE __m256 low_halves(__m256i pairs) {
+INLINE __m256 low_halves(Vector pairs) {
     return _mm256_cvtepi32_ps(_mm256_madd_epi16(pairs, _mm256_set1_epi32(1)));
 }
 
@@ -52,11 +52,11 @@ INLINE void sample_luma(const Variant *job, const Sampler *sampler, const uint8_
     __m256 sigma = _mm256_set1_ps((float)job->sigma), offset = _mm256_set1_ps((float)job->offset);
     for (int at = 0; at < count; at += 8) {
         look_ahead(sampler, at);
-        __m256i fractions = LOAD(sampler->fractions + at);
-        __m256i left = within_pairs(
+        Vector fractions = load(sampler->fractions + at);
+        Vector left = within_pairs(
             gather_eight(source, sampler->offsets + at), downwards(fractions));
         __m256 luma = low_halves(between(left, _mm256_srli_epi32(left, 16), fractions));
-        __m256i grain = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(noise + at)));
+        Vector grain = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(noise + at)));
         __m256 shift = _mm256_fmadd_ps(_mm256_cvtepi32_ps(grain), sigma, offset);
         store_levels(run + at, _mm256_fmadd_ps(luma, gain, shift));
     }
@@ -73,9 +73,9 @@ INLINE void sample_chroma(const Variant *job, const Sampler *sampler, uint8_t ru
         look_ahead(sampler, at);
         __m256 first = _mm256_castsi256_ps(gather_four(source, sampler->offsets + at));
         __m256 second = _mm256_castsi256_ps(gather_four(source, sampler->offsets + at + 2));
-        __m256i fractions = LOAD(sampler->fractions + at), down = downwards(fractions);
-        __m256i across = _mm256_blend_epi16(fractions, _mm256_slli_epi32(fractions, 16), 0xAA);
-        __m256i both = between(
+        Vector fractions = load(sampler->fractions + at), down = downwards(fractions);
+        Vector across = _mm256_blend_epi16(fractions, _mm256_slli_epi32(fractions, 16), 0xAA);
+        Vector both = between(
             within_pairs(_mm256_castps_si256(_mm256_shuffle_ps(first, second, 0x88)), down),
             within_pairs(_mm256_castps_si256(_mm256_shuffle_ps(first, second, 0xDD)), down),
             across);

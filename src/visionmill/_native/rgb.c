@@ -2,7 +2,10 @@
 #ifdef __x86_64__
 #include "spans.h"
 
-int vm_has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+int vm_has_avx2(void) {
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+           __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
+}
 
 typedef struct {
     double degrees, saturation, value;
@@ -11,26 +14,26 @@ typedef struct {
 /* A run has room after it, as vectors of 16 bytes hold 12 of pixels. */
 typedef uint8_t Run[3 * RUN + 8];
 
-INLINE void store_eight(uint8_t *to, __m256i twelves) {
+INLINE void store_eight(uint8_t *to, Vector twelves) {
     _mm_storeu_si128((__m128i *)to, _mm256_castsi256_si128(twelves));
     _mm_storeu_si128((__m128i *)(to + 12), _mm256_extracti128_si256(twelves, 1));
 }
 
 /* Pixels 0, 1, 4 and 5 of eight, as four 16-bit bands each. */
-INLINE __m256i sample_four(const Picture *source, const int32_t *offsets, __m256i across,
-                           __m256i down) {
+INLINE Vector sample_four(const Picture *source, const int32_t *offsets, Vector across,
+                           Vector down) {
     /* Six of the eight bytes are used. The lower row's spare two come first, so that both rows'
        lie inside the source. */
-    __m256i upper = _mm256_shuffle_epi8(gather_four(source->pixels, offsets),
+    Vector upper = _mm256_shuffle_epi8(gather_four(source->pixels, offsets),
         IN_BOTH_HALVES(0, 3, 1, 4, 2, 5, -1, -1, 8, 11, 9, 12, 10, 13, -1, -1));
-    __m256i lower = _mm256_shuffle_epi8(gather_four(source->pixels + source->stride - 2, offsets),
+    Vector lower = _mm256_shuffle_epi8(gather_four(source->pixels + source->stride - 2, offsets),
         IN_BOTH_HALVES(2, 5, 3, 6, 4, 7, -1, -1, 10, 13, 11, 14, 12, 15, -1, -1));
-    __m256i fine = between(within_pairs(upper, across), within_pairs(lower, across), down);
-    return _mm256_mulhrs_epi16(fine, _mm256_set1_epi16(1 << 9));
+    Vector fine = between(within_pairs(upper, across), within_pairs(lower, across), down);
+    return _mm256_mulhrs_epi16(fine, all(1 << 9));
 }
 
-INLINE __m256i spread(__m256i fractions, char byte) {
-    __m256i which = IN_BOTH_HALVES(0, 1, 0, 1, 0, 1, 0, 1, 4, 5, 4, 5, 4, 5, 4, 5);
+INLINE Vector spread(Vector fractions, char byte) {
+    Vector which = IN_BOTH_HALVES(0, 1, 0, 1, 0, 1, 0, 1, 4, 5, 4, 5, 4, 5, 4, 5);
     return _mm256_shuffle_epi8(fractions, _mm256_add_epi8(which, _mm256_set1_epi8(byte)));
 }
 
@@ -39,8 +42,8 @@ INLINE void sample(const Sampler *sampler, uint8_t *run, int count) {
     for (int at = 0; at < count; at += 8) {
         const int32_t *offsets = sampler->offsets + at;
         look_ahead(sampler, at);
-        __m256i fractions = LOAD(sampler->fractions + at);
-        __m256i rgba = _mm256_packus_epi16(
+        Vector fractions = load(sampler->fractions + at);
+        Vector rgba = _mm256_packus_epi16(
             sample_four(&source, offsets, spread(fractions, 0), spread(fractions, 2)),
             sample_four(&source, offsets + 2, spread(fractions, 8), spread(fractions, 10)));
         store_eight(run + 3 * at, _mm256_shuffle_epi8(rgba,
@@ -48,9 +51,9 @@ INLINE void sample(const Sampler *sampler, uint8_t *run, int count) {
     }
 }
 
-INLINE __m256 band_of(__m256i twelves, char band) {
+INLINE __m256 band_of(Vector twelves, char band) {
     const char no = -128;
-    __m256i which = IN_BOTH_HALVES(0, no, no, no, 3, no, no, no, 6, no, no, no, 9, no, no, no);
+    Vector which = IN_BOTH_HALVES(0, no, no, no, 3, no, no, no, 6, no, no, no, 9, no, no, no);
     which = _mm256_add_epi8(which, _mm256_set1_epi8(band));
     return _mm256_cvtepi32_ps(_mm256_shuffle_epi8(twelves, which));
 }
@@ -65,7 +68,7 @@ INLINE void scale_hsv_signed(const uint8_t *from, uint8_t *to, int count, Hsv hs
     __m256 saturation = _mm256_set1_ps((float)hsv.saturation);
     __m256 value = _mm256_set1_ps((float)hsv.value);
     for (int at = 0; at < count; at += 8) {
-        __m256i twelves = _mm256_loadu2_m128i(
+        Vector twelves = _mm256_loadu2_m128i(
             (const __m128i *)(from + 3 * at + 12), (const __m128i *)(from + 3 * at));
         __m256 r = band_of(twelves, 0), g = band_of(twelves, 1), b = band_of(twelves, 2);
         __m256 top = _mm256_max_ps(_mm256_max_ps(r, g), b);
@@ -78,8 +81,8 @@ INLINE void scale_hsv_signed(const uint8_t *from, uint8_t *to, int count, Hsv hs
             __m256 lead = sign > 0 ? before - after : after - before; \
             __m256 moved = clamp(band + lead - clamp(lead, less_rest, rest), bottom, top); \
             _mm256_cvtps_epi32(_mm256_fmadd_ps(moved - top, gain, new_top)); })
-        __m256i red = TURNED(r, b, g), green = TURNED(g, r, b), blue = TURNED(b, g, r);
-        __m256i bands = _mm256_packus_epi16(
+        Vector red = TURNED(r, b, g), green = TURNED(g, r, b), blue = TURNED(b, g, r);
+        Vector bands = _mm256_packus_epi16(
             _mm256_packs_epi32(red, green), _mm256_packs_epi32(blue, blue));
         store_eight(to + 3 * at, _mm256_shuffle_epi8(bands,
             IN_BOTH_HALVES(0, 4, 8, 1, 5, 9, 2, 6, 10, 3, 7, 11, -1, -1, -1, -1)));
@@ -145,23 +148,23 @@ AVX2 void vm_scale_hsv(const Recolouring *job) {
 }
 
 /* The sums of eight pixels' pairs, two in each half. */
-INLINE __m256i pair_sums(const uint8_t *from) {
-    __m256i twelves = _mm256_loadu2_m128i((const __m128i *)(from + 24), (const __m128i *)from);
-    __m256i pairs = _mm256_shuffle_epi8(twelves,
+INLINE Vector pair_sums(const uint8_t *from) {
+    Vector twelves = _mm256_loadu2_m128i((const __m128i *)(from + 24), (const __m128i *)from);
+    Vector pairs = _mm256_shuffle_epi8(twelves,
         IN_BOTH_HALVES(0, 3, 1, 4, 2, 5, 6, 9, 7, 10, 8, 11, -1, -1, -1, -1));
     return _mm256_maddubs_epi16(pairs, _mm256_set1_epi8(1));
 }
 
-INLINE __m256i means(const uint8_t *upper, const uint8_t *lower) {
-    __m256i sums = _mm256_add_epi16(pair_sums(upper), pair_sums(lower));
-    return _mm256_mulhrs_epi16(sums, _mm256_set1_epi16(1 << 13));
+INLINE Vector means(const uint8_t *upper, const uint8_t *lower) {
+    Vector sums = add(pair_sums(upper), pair_sums(lower));
+    return _mm256_mulhrs_epi16(sums, all(1 << 13));
 }
 
 INLINE void halve_across(const uint8_t *upper, const uint8_t *lower, int64_t width, uint8_t *to) {
     int64_t x = 0;
     for (; x + 20 <= width; x += 16, to += 24) {
         const uint8_t *above = upper + 3 * x, *below = lower + 3 * x;
-        __m256i sixes = _mm256_packus_epi16(means(above, below), means(above + 12, below + 12));
+        Vector sixes = _mm256_packus_epi16(means(above, below), means(above + 12, below + 12));
         store_eight(to, _mm256_shuffle_epi8(sixes,
             IN_BOTH_HALVES(0, 1, 2, 3, 4, 5, 8, 9, 10, 11, 12, 13, -1, -1, -1, -1)));
     }
@@ -175,7 +178,7 @@ INLINE void halve_across(const uint8_t *upper, const uint8_t *lower, int64_t wid
 INLINE void halve_down(const uint8_t *upper, const uint8_t *lower, int64_t width, uint8_t *to) {
     int64_t at = 0;
     for (; at + 32 <= 3 * width; at += 32)
-        STORE(to + at, _mm256_avg_epu8(LOAD(upper + at), LOAD(lower + at)));
+        store(to + at, _mm256_avg_epu8(load(upper + at), load(lower + at)));
     for (; at < 3 * width; at++) to[at] = (upper[at] + lower[at] + 1) >> 1;
 }
 

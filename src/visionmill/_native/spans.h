@@ -1,21 +1,8 @@
 /* What the warps share: which pixels of a row show the source, and where each one samples. */
-#include <immintrin.h>
-#include <stdint.h>
-#include <string.h>
-
-#define AVX2 __attribute__((target("avx2,fma")))
-#define INLINE AVX2 __attribute__((always_inline)) static inline
-#define LOAD(from) _mm256_loadu_si256((const __m256i *)(from))
-#define STORE(to, value) _mm256_storeu_si256((__m256i *)(to), value)
-#define IN_BOTH_HALVES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
+#include "vectors.h"
 
 /* Rows are done in runs that stay in the first cache. A run is worked on in whole eights. */
 enum { RUN = 256, MOST_CORNERS = 32, ROWS_AHEAD = 8 };
-
-typedef struct {
-    uint8_t *pixels;
-    int64_t width, height, stride;
-} Picture;
 
 /* From the output to the source, both with pixel centres on halves. */
 typedef struct {
@@ -100,8 +87,8 @@ INLINE void prepare(Sampler *sampler, const Picture *source, int pixel_bytes, Af
     }
 }
 
-INLINE __m256i clamped(__m256i start, const uint32_t *steps, __m256i most) {
-    __m256i place = _mm256_add_epi32(start, LOAD(steps));
+INLINE Vector clamped(Vector start, const uint32_t *steps, Vector most) {
+    Vector place = _mm256_add_epi32(start, load(steps));
     return _mm256_min_epi32(_mm256_max_epi32(place, _mm256_setzero_si256()), most);
 }
 
@@ -110,19 +97,19 @@ INLINE __m256i clamped(__m256i start, const uint32_t *steps, __m256i most) {
 INLINE void locate(Sampler *sampler, int column, int row, int count) {
     Affine m = sampler->backward;
     double u = column + 0.5, v = row + 0.5;
-    __m256i x0 = _mm256_set1_epi32((int)fixed(m.a * u + m.b * v + m.c - 0.5));
-    __m256i y0 = _mm256_set1_epi32((int)fixed(m.d * u + m.e * v + m.f - 0.5));
-    __m256i most_x = _mm256_set1_epi32((int)((sampler->source->width - 1) << 16) - 1);
-    __m256i most_y = _mm256_set1_epi32((int)((sampler->source->height - 1) << 16) - 1);
-    __m256i stride = _mm256_set1_epi32((int)sampler->source->stride);
-    __m256i by_column = _mm256_set1_epi32(sampler->pixel_bytes << 16);
+    Vector x0 = _mm256_set1_epi32((int)fixed(m.a * u + m.b * v + m.c - 0.5));
+    Vector y0 = _mm256_set1_epi32((int)fixed(m.d * u + m.e * v + m.f - 0.5));
+    Vector most_x = _mm256_set1_epi32((int)((sampler->source->width - 1) << 16) - 1);
+    Vector most_y = _mm256_set1_epi32((int)((sampler->source->height - 1) << 16) - 1);
+    Vector stride = _mm256_set1_epi32((int)sampler->source->stride);
+    Vector by_column = _mm256_set1_epi32(sampler->pixel_bytes << 16);
     for (int at = 0; at < count; at += 8) {
-        __m256i x = clamped(x0, sampler->step_x + at, most_x);
-        __m256i y = clamped(y0, sampler->step_y + at, most_y);
-        __m256i down = _mm256_mullo_epi32(_mm256_srli_epi32(y, 16), stride);
-        STORE(sampler->offsets + at, _mm256_add_epi32(down, _mm256_madd_epi16(x, by_column)));
-        __m256i both = _mm256_blend_epi16(x, _mm256_slli_epi32(y, 16), 0xAA);
-        STORE(sampler->fractions + at, _mm256_srli_epi16(both, 1));
+        Vector x = clamped(x0, sampler->step_x + at, most_x);
+        Vector y = clamped(y0, sampler->step_y + at, most_y);
+        Vector down = _mm256_mullo_epi32(_mm256_srli_epi32(y, 16), stride);
+        store(sampler->offsets + at, _mm256_add_epi32(down, _mm256_madd_epi16(x, by_column)));
+        Vector both = _mm256_blend_epi16(x, _mm256_slli_epi32(y, 16), 0xAA);
+        store(sampler->fractions + at, _mm256_srli_epi16(both, 1));
     }
 }
 
@@ -132,29 +119,29 @@ INLINE void look_ahead(const Sampler *sampler, int at) {
     _mm_prefetch((const char *)below, _MM_HINT_T0);
 }
 
-INLINE __m256i eight_bytes(const uint8_t *from) {
+INLINE Vector eight_bytes(const uint8_t *from) {
     int64_t bytes;
     memcpy(&bytes, from, 8);
     return _mm256_set1_epi64x(bytes);
 }
 
 /* Eight bytes at each of offsets 0, 1, 4 and 5. Plain loads beat the gather instruction. */
-INLINE __m256i gather_four(const uint8_t *from, const int32_t *offsets) {
-    __m256i low = _mm256_blend_epi32(
+INLINE Vector gather_four(const uint8_t *from, const int32_t *offsets) {
+    Vector low = _mm256_blend_epi32(
         eight_bytes(from + offsets[0]), eight_bytes(from + offsets[1]), 0x0C);
-    __m256i high = _mm256_blend_epi32(
+    Vector high = _mm256_blend_epi32(
         eight_bytes(from + offsets[4]), eight_bytes(from + offsets[5]), 0xC0);
     return _mm256_blend_epi32(low, high, 0xF0);
 }
 
 /* Between two 16-bit values. */
-INLINE __m256i between(__m256i first, __m256i second, __m256i fraction) {
-    return _mm256_add_epi16(first, _mm256_mulhrs_epi16(_mm256_sub_epi16(second, first), fraction));
+INLINE Vector between(Vector first, Vector second, Vector fraction) {
+    return add(first, _mm256_mulhrs_epi16(subtract(second, first), fraction));
 }
 
 /* Between the two bytes of each pair, in 64ths of a level. */
-INLINE __m256i within_pairs(__m256i pairs, __m256i fraction) {
-    __m256i first = _mm256_maddubs_epi16(pairs, _mm256_set1_epi16(64));
-    __m256i rise = _mm256_maddubs_epi16(pairs, _mm256_set1_epi16(64 << 8 | (uint8_t)-64));
-    return _mm256_add_epi16(first, _mm256_mulhrs_epi16(rise, fraction));
+INLINE Vector within_pairs(Vector pairs, Vector fraction) {
+    Vector first = _mm256_maddubs_epi16(pairs, all(64));
+    Vector rise = _mm256_maddubs_epi16(pairs, all(64 << 8 | (uint8_t)-64));
+    return add(first, _mm256_mulhrs_epi16(rise, fraction));
 }

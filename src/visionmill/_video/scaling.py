@@ -9,6 +9,7 @@ import numpy as np
 
 from visionmill._codecs import jpeg
 from visionmill._codecs.pictures import upright
+from visionmill._codecs.planes import Planes, encode_planes
 from visionmill._runtime.arrays import Array, Size
 
 _MOST_STRETCH = 8
@@ -92,7 +93,7 @@ class Decoded:
             np.ascontiguousarray(upright(plane[:, :, None], self.turn)[:, :, 0])
             for plane in self.scaler.planes(self.frame, self._turned(size))
         )
-        return jpeg.encode_planes(jpeg.Planes(luma, blue, red, size), quality)
+        return encode_planes(Planes(luma, blue, red, size), quality)
 
     def as_shown(self) -> Array:
         aspect = min(max(self.aspect, 1 / _MOST_STRETCH), _MOST_STRETCH)

@@ -18,8 +18,8 @@ from visionmill._augment.planar import PlanarSource, planar_steps
 from visionmill._augment.recipe import Recipe
 from visionmill._augment.sources import Partners, Sources
 from visionmill._augment.steps import Track
-from visionmill._codecs import jpeg
 from visionmill._codecs.pictures import EncodedPicture, encode_picture, file_type_of_name
+from visionmill._codecs.planes import encode_planes
 from visionmill._devices import files
 from visionmill._devices.samples import lowered_picture
 from visionmill._formats.base import Loaded, Reader, ReadOptions
@@ -125,7 +125,7 @@ def _variants(
         if (device := settings.device) is None:
             ways = [planar_steps(track) if may_be_planar else None for track, _, _ in batch]
             pictures: Iterable[Array | bytes] = (
-                jpeg.encode_planes(planes.render(steps), quality)
+                encode_planes(planes.render(steps), quality)
                 if steps
                 else cpu.render(track, sources, MAIN_VIEW)
                 for steps, (track, sources, _) in zip(ways, batch, strict=True)
