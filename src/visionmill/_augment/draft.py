@@ -49,7 +49,9 @@ class Draft:
         self._partner = partner
         sources = occasion.sources
         self.sample = sources.sample if partner is None else sources.partner(partner)
-        self.size = self._source_size = view_named(self.sample, occasion.view).size
+        source = view_named(self.sample, occasion.view)
+        self.size = self._source_size = source.size
+        self.is_linear = source.sensor is not None  # whether the steps so far leave it RAW
         self._steps: list[Step] = []
         self._ops: Sequence[Op] = ()
         self._earlier_ops: list[Op] = []

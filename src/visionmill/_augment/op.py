@@ -173,8 +173,14 @@ class PixelOp(Op, abstract=True):
         """The op as a 3 x 4 matrix on (R, G, B, white), if it is one."""
         return None
 
+    def _in_linear_light(self, values: dict[str, Any]) -> dict[str, Any]:
+        """What `pick` drew, as it is meant on a RAW picture."""
+        return values
+
     def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         values = self.pick(random)
+        if draft.is_linear:
+            values = self._in_linear_light(values)
         if not self._is_built_in():
             # `apply` must see what it will see when a saved plan is replayed: lists, not tuples.
             try:

@@ -177,6 +177,10 @@ class Plan:
             )
         return sample._with(views=views, links=links, labels=labels)
 
+    def _exchanges(self, sample: Sample) -> dict[str, str]:
+        """For each view that the plan mirrors into its pair's other one, that view."""
+        return stereo.exchanges(self._tracks, sample.links.values(), sample.key)
+
     def _facing(self, sources: Sources) -> Sources:
         """What the tracks read: where they mirror a stereo pair, each reads the other view."""
         sample = sources.sample
@@ -186,8 +190,7 @@ class Plan:
             return sources
         for name, track in self._tracks.items():
             sources.view(track, name)  # refuses other names and sizes
-        others = stereo.exchanges(self._tracks, sample.links.values(), sample.key)
-        if not others:
+        if not (others := self._exchanges(sample)):
             return sources
         return Sources(stereo.exchanged(sample, others, self._tracks), None, sources.watch)
 

@@ -173,10 +173,10 @@ class Recipe:
             linked.check_recipe(self._ops, sample)
             self._suited_shapes.add(shape)
         plan = self._drawn(sources, key, epoch)
-        others = stereo.exchanges(plan._tracks, sample.links.values(), sample.key)
+        others = plan._exchanges(sample)  # it also refuses a draw that would make a link untrue
         if others and any(view.sensor for view in sample.views.values()):
             # RAW ops draw from the sensor of the picture that they will get.
-            views = {name: sample.views[others.get(name, name)] for name in sample.views}
+            views = stereo.exchanged_views(sample, others)
             return self._drawn(Sources(Sample(sample.key, views), None), key, epoch)
         return plan
 

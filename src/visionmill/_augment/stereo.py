@@ -11,7 +11,7 @@ from visionmill._geometry.crossing import Crossing
 from visionmill._geometry.fields import rows_read
 from visionmill._geometry.matrices import Matrix
 from visionmill._model.links import Link
-from visionmill._model.sample import Sample
+from visionmill._model.sample import Sample, View
 from visionmill._runtime.errors import RecipeError
 
 Pair = tuple[str, str]  # left, right
@@ -73,6 +73,10 @@ def other_views(pairs: Collection[Pair], key: str) -> dict[str, str]:
     return others
 
 
+def exchanged_views(sample: Sample, others: Mapping[str, str]) -> dict[str, View]:
+    return {name: sample.views[others.get(name, name)] for name in sample.views}
+
+
 def exchanged(sample: Sample, others: Mapping[str, str], tracks: Mapping[str, Track]) -> Sample:
     """Each pair's views exchanged, with links that are true once the sample is mirrored.
 
@@ -87,7 +91,7 @@ def exchanged(sample: Sample, others: Mapping[str, str], tracks: Mapping[str, Tr
             links[name] = crossing(helps[0], rows).carry(link, *helps[1:])
         else:
             links[name] = link._with(values=found.values, valid=found.valid, sparse=found.sparse)
-    views = {name: sample.views[others.get(name, name)] for name in sample.views}
+    views = exchanged_views(sample, others)
     return Sample(
         sample.key, views, links=links, labels=sample.labels, attributes=sample.attributes
     )

@@ -68,7 +68,8 @@ class Shape:
                 chords.append((first, leaves, last, returns))
         if not chords:
             return self.clipped(edges)
-        points, arcs, area, whole = [], [], 0.0, self.area
+        points: list[Point] = []
+        arcs, area, whole = [], 0.0, self.area
         _, _, earlier, returned = chords[-1]
         for first, leaves, last, returns in chords:
             area += (first[0] * last[1] - last[0] * first[1]) / 2

@@ -93,7 +93,7 @@ class Instances:
         """A copy with these columns replaced. It skips the checks, so it is for our own results."""
         for values in columns.values():
             if isinstance(values, np.ndarray):
-                values.setflags(False)
+                values.setflags(write=False)
         return assembled(Instances, self.__dict__ | columns)
 
     def _reboxed(self, rows: list[int], boxes: Array) -> Instances:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Protocol
@@ -10,22 +9,18 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from visionmill._model.boxes import to_corners
-from visionmill._model.developing import for_display
-from visionmill._model.drawing import draw_labels, to_png
-from visionmill._model.instances import NO_INSTANCES, Instances, column
-from visionmill._model.link_drawing import draw_link
+from visionmill._model.drawing import to_png
+from visionmill._model.given import checked_image, instances_from
+from visionmill._model.instances import NO_INSTANCES, Instances
 from visionmill._model.links import Camera, Link, check_links
 from visionmill._model.sensor import Sensor
 from visionmill._model.shapes import Mask, Polygon
+from visionmill._model.showing import draw_sample
 from visionmill._runtime.arrays import (
-    PIXEL_TYPES,
-    SIZE_LIMIT,
     Array,
     Size,
     all_read_only,
     read_only,
-    within_size_limit,
 )
 from visionmill._runtime.assembling import assembled
 from visionmill._runtime.errors import InputError, UsageError, whole_number
@@ -63,7 +58,7 @@ class View:
 
     def __post_init__(self) -> None:
         if not hasattr(self.pixels, "decode") or isinstance(self.pixels, bytes):
-            object.__setattr__(self, "pixels", _checked_image(self.pixels))
+            object.__setattr__(self, "pixels", checked_image(self.pixels))
         if not isinstance(self.instances, Instances):
             raise InputError("a view's objects must be a vm.Instances")
         if self.camera is not None and not isinstance(self.camera, Camera):
@@ -116,7 +111,8 @@ class View:
 
     def _with(self, **changes: Any) -> View:
         """Unchecked; every field that is not named is carried over."""
-        return View._unchecked(**{name: getattr(self, name) for name in _VIEW_FIELDS} | changes)
+        own = self.__dict__
+        return View._unchecked(**{name: own[name] for name in _VIEW_FIELDS} | changes)
 
     def _checked_map(self, name: str, kinds: str) -> Array:
         values = np.asarray(getattr(self, name))
@@ -187,25 +183,23 @@ class Sample:
         >>> sample.instances.boxes.tolist()
         [[80.0, 30.0, 120.0, 70.0]]
         """
-        pixels = _checked_image(image)
-        size = pixels.shape[1], pixels.shape[0]
-        columns: dict[str, Any] = {
-            "polygons": _shapes(polygons, Polygon, Polygon),
-            "masks": _shapes(masks, Mask, Mask.from_array),
-            "oriented_boxes": oriented_boxes,
-            "keypoints": _with_visibility(keypoints),
-            "keypoint_pairs": keypoint_pairs,
-            "track_ids": track_ids,
-            "scores": scores,
-            "attributes": attributes or {},
-        }
-        if boxes is None:
-            corners = _boxes_of_shapes(columns)
-        else:
-            corners = to_corners(column("boxes", boxes, np.float64, (4,)), box_format, size)
-        columns["classes"] = np.zeros(len(corners), np.int64) if classes is None else classes
+        pixels = checked_image(image)
+        instances = instances_from(
+            boxes,
+            box_format,
+            (pixels.shape[1], pixels.shape[0]),
+            classes=classes,
+            polygons=polygons,
+            masks=masks,
+            oriented_boxes=oriented_boxes,
+            keypoints=keypoints,
+            keypoint_pairs=keypoint_pairs,
+            track_ids=track_ids,
+            scores=scores,
+            attributes=attributes or {},
+        )
         maps: dict[str, Any] = {"semantic": semantic, "depth": depth}
-        view = View(pixels, Instances(boxes=corners, **columns), **maps)
+        view = View(pixels, instances, **maps)
         labels = {} if label is None else {whole_number("label", label, 0, 2**31): 1.0}
         return cls(key, {MAIN_VIEW: view}, labels=labels)
 
@@ -250,71 +244,9 @@ class Sample:
 
         With flow or disparity, they stand one above the other, and the links follow in colour.
         """
-        pictures = [
-            draw_labels(
-                for_display(view.image, view.sensor),
-                view.instances,
-                view.semantic,
-                view.depth,
-                classes,
-                longest_side,
-            )
-            for view in self.views.values()
-        ]
-        if self.links:
-            pictures += [draw_link(name, link, longest_side) for name, link in self.links.items()]
-            width = max(picture.shape[1] for picture in pictures)
-            return np.vstack(
-                [np.pad(p, ((0, 0), (0, width - p.shape[1]), (0, 0))) for p in pictures]
-            )
-        height = max(len(picture) for picture in pictures)
-        return np.hstack([np.pad(p, ((0, height - len(p)), (0, 0), (0, 0))) for p in pictures])
+        return draw_sample(self, classes, longest_side)
 
     def _repr_png_(self) -> bytes:
         return to_png(
             self.draw(longest_side=min(640, max(max(v.size) for v in self.views.values())))
         )
-
-
-def _checked_image(image: Any) -> Array:
-    pixels = np.asarray(image)
-    if pixels.ndim == 2:
-        pixels = pixels[:, :, None]
-    if pixels.ndim != 3 or not pixels.size:
-        raise InputError(f"a picture must be an H x W x C array, not of shape {pixels.shape}")
-    if pixels.dtype not in PIXEL_TYPES:
-        raise InputError(f"a picture must be uint8, uint16 or float32, not {pixels.dtype}")
-    height, width, bands = pixels.shape
-    if height in (1, 3) and bands > 16 and width > 16:
-        raise InputError(f"shape {pixels.shape} looks like C x H x W; transpose it to H x W x C")
-    if not within_size_limit((width, height)):
-        raise InputError(f"the picture is {width} x {height}; {SIZE_LIMIT}")
-    return read_only(np.ascontiguousarray(pixels))
-
-
-def _shapes(rows: Any, shape_type: type, make: Any) -> tuple[Any, ...] | None:
-    if rows is None:
-        return None
-    return tuple(row if row is None or isinstance(row, shape_type) else make(row) for row in rows)
-
-
-def _with_visibility(keypoints: Any) -> Any:
-    if keypoints is None:
-        return None
-    points = column("keypoints", keypoints, np.float32, (None, None))
-    if points.shape[2] == 3:
-        return points
-    return np.concatenate([points[:, :, :2], np.full((*points.shape[:2], 1), 2)], axis=2)
-
-
-def _boxes_of_shapes(columns: dict[str, Any]) -> Array:
-    """Each row's box from its polygon, else its mask, else its oriented box."""
-    kinds = [columns["polygons"] or (), columns["masks"] or ()]
-    if columns["oriented_boxes"] is not None:
-        corners = column("oriented_boxes", columns["oriented_boxes"], np.float32, (4, 2))
-        kinds.append([Polygon(each) if np.isfinite(each).all() else None for each in corners])
-    shapes = [next(filter(None, row), None) for row in itertools.zip_longest(*kinds)]
-    points = columns["keypoints"]
-    if None in shapes or (not shapes and points is not None and len(points)):
-        raise InputError("an object without a polygon, mask or oriented box needs boxes=")
-    return np.array([shape.box for shape in shapes if shape]).reshape(-1, 4)

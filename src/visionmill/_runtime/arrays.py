@@ -44,7 +44,7 @@ def to_8_bits(image: Array) -> Array:
 def read_only(array: Array) -> Array:
     """A view that cannot be written; the caller's own array stays as it was."""
     view = array.view()
-    view.setflags(False)  # `write`; a keyword would take as long again
+    view.setflags(write=False)
     return view
 
 

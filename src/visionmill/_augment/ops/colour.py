@@ -15,9 +15,7 @@ from visionmill._augment.draft import Draft
 from visionmill._augment.filters import LEVELS, transform_colours
 from visionmill._augment.kinds import Factors, SignedShares, Spread, within
 from visionmill._augment.op import Op, PixelOp
-from visionmill._augment.ops.raw import sensor_of
 from visionmill._augment.ops.tone import LUMA, Brightness, Contrast, scale_levels
-from visionmill._augment.steps import Filter
 from visionmill._runtime.arrays import Array, as_pixels, white
 from visionmill._runtime.randomness import KeyedRandom, array_generator
 
@@ -55,14 +53,10 @@ class ColorTwist(MatrixOp):
     saturation: SignedShares = (-0.08, 0.08)
     value: SignedShares = (-0.08, 0.08)
 
-    def _draw(self, draft: Draft, random: KeyedRandom) -> None:
-        if sensor_of(draft) is None:
-            super()._draw(draft, random)
-            return
+    def _in_linear_light(self, values: dict[str, Any]) -> dict[str, Any]:
         # Most linear values are smaller than the shift, which would drown or erase them.
-        values = self.pick(random)
         gain = math.prod(1 + values[name] for name in ("value", "brightness", "contrast"))
-        draft.add(Filter(self.name, values | {"value": gain - 1, "brightness": 0, "contrast": 0}))
+        return values | {"value": gain - 1, "brightness": 0, "contrast": 0}
 
     @classmethod
     def _colour_matrix(cls, values: dict[str, Any]) -> Array:

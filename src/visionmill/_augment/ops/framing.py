@@ -204,10 +204,7 @@ class Letterbox(GeometricOp):
     _is_fixed = True
 
     def warp(self, size: Size, random: KeyedRandom) -> Warping:
-        scale = min(self.size[0] / size[0], self.size[1] / size[1])
-        width, height = scaled(size, scale if self.enlarge else min(scale, 1))
-        x, y = (self.size[0] - width) // 2, (self.size[1] - height) // 2
-        return affine(width / size[0], 0, x, 0, height / size[1], y), self.size
+        return fitted(size, self.size, self.enlarge)
 
 
 class Pad(GeometricOp):
@@ -245,6 +242,14 @@ def random_offset(random: KeyedRandom, most: int) -> int:
 
 def scaled(size: Size, scale: float) -> Size:
     return round(size[0] * scale) or 1, round(size[1] * scale) or 1
+
+
+def fitted(size: Size, frame: Size, enlarge: bool = True) -> Warping:
+    """The warp that puts a picture whole into the middle of a frame."""
+    scale = min(frame[0] / size[0], frame[1] / size[1])
+    width, height = scaled(size, scale if enlarge else min(scale, 1))
+    x, y = (frame[0] - width) // 2, (frame[1] - height) // 2
+    return affine(width / size[0], 0, x, 0, height / size[1], y), frame
 
 
 def stretch(window: tuple[int, int, int, int], size: Size) -> Warping:

@@ -13,12 +13,11 @@ from visionmill._augment.draft import Draft
 from visionmill._augment.kinds import FillColour, FrameSize, Share, Shares
 from visionmill._augment.op import Op
 from visionmill._augment.ops.erasing import random_window
-from visionmill._augment.ops.framing import Letterbox, random_offset, scaled, stretch
-from visionmill._augment.ops.raw import sensor_of
+from visionmill._augment.ops.framing import fitted, random_offset, scaled, stretch
 from visionmill._augment.steps import Overlay
 from visionmill._geometry import rings
 from visionmill._geometry.matrices import translation
-from visionmill._geometry.moves import Warp
+from visionmill._geometry.moves import BLACK, Warp
 from visionmill._model.instances import Instances
 from visionmill._model.shapes import Polygon
 from visionmill._runtime.arrays import Size
@@ -26,6 +25,7 @@ from visionmill._runtime.errors import RecipeError, VisionmillWarning
 from visionmill._runtime.randomness import KeyedRandom
 
 NEEDS_SHAPES = "copy_paste takes only polygons, masks and oriented boxes; for boxes use cut_mix"
+_GREY = (114.0,)
 _FAINTEST = 0.1  # a fainter picture would keep labels on objects that cannot be seen
 
 
@@ -46,9 +46,10 @@ class Mosaic(MixingOp):
 
     def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         frame = self.size or draft.size
-        x, y = (round(side * random.uniform(*self.center)) for side in frame)
+        x = round(frame[0] * random.uniform(*self.center))
+        y = round(frame[1] * random.uniform(*self.center))
         corners = random.sample([(0, 0), (0, 1), (1, 0), (1, 1)], 4)
-        tiles = [draft, *(draft.draw_partner(random) for _ in range(3))]
+        tiles = [draft, *[draft.draw_partner(random) for _ in range(3)]]
         for tile, (to_left, above) in zip(tiles, corners, strict=True):
             fit = self.tile * min(frame[0] / tile.size[0], frame[1] / tile.size[1])
             tile.add(Warp(*stretch((0, 0, *tile.size), scaled(tile.size, fit))))
@@ -124,10 +125,7 @@ def _partner_in(draft: Draft, random: KeyedRandom) -> Draft:
     partner = draft.draw_partner(random)
     if partner.size != draft.size:
         # In linear light, the usual grey would outshine most of a picture.
-        frame = (
-            Letterbox(size=draft.size, fill=0) if sensor_of(draft) else Letterbox(size=draft.size)
-        )
-        frame._draw(partner, random)
+        partner.add(Warp(*fitted(partner.size, draft.size), BLACK if draft.is_linear else _GREY))
     return partner
 
 

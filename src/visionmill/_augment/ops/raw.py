@@ -59,7 +59,7 @@ class Unprocess(PixelOp):
         raise ParameterError(f"{self.name}: {fault}")
 
     def _draw(self, draft: Draft, random: KeyedRandom) -> None:
-        before = sensor_of(draft)
+        before = _sensor_of(draft)
         camera = draw_camera(random)  # even if unused, so that the later draws are the same
         brightness, shot, read = random.uniform(*self.brightness), 0.0, 0.0
         if self.noise is not None:
@@ -79,6 +79,7 @@ class Unprocess(PixelOp):
             "seed": random.new_seed(),
         }
         draft.add(Filter(self.name, values))
+        draft.is_linear = True
         if self.packed and not (before and before.packed):
             draft.add(sensing.halving(draft.size))
 
@@ -112,9 +113,10 @@ class Develop(PixelOp):
     _makes = np.uint8
 
     def _draw(self, draft: Draft, random: KeyedRandom) -> None:
-        if (sensor := sensor_of(draft)) is None:
+        if (sensor := _sensor_of(draft)) is None:
             return
         draft.add(Filter(self.name, {"sensor": sensor._to_stored(), "brighten": self.brighten}))
+        draft.is_linear = False
         if sensor.packed:
             draft.add(sensing.doubling(draft.size))
 
@@ -126,6 +128,6 @@ class Develop(PixelOp):
         return developed(image, flat, brighten=brighten)
 
 
-def sensor_of(draft: Draft) -> Sensor | None:
+def _sensor_of(draft: Draft) -> Sensor | None:
     """As the steps so far leave it; None for sRGB."""
     return sensing.sensor_after(draft.track, view_named(draft.sample, draft._occasion.view).sensor)

@@ -29,7 +29,6 @@ from visionmill._geometry.matrices import (
     invert,
     rotation,
     scaling,
-    translation,
 )
 from visionmill._runtime.arrays import Size
 from visionmill._runtime.randomness import KeyedRandom

@@ -1,0 +1,69 @@
+"""Rows are made in groups, and drawn straight into their batch; neither may show."""
+
+import numpy as np
+import pytest
+from feed_support import noise, swatch_folder
+from hypothesis import given
+from hypothesis import strategies as st
+
+import visionmill as vm
+from visionmill import ops
+from visionmill._loading.memory import Blocks
+from visionmill._loading.stacking import Stack
+from visionmill._runtime.randomness import KeyedRandom, Keys, derive_key
+
+BYTES = np.dtype(np.uint8)
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize(
+    "recipe",
+    [vm.Recipe.named("detect", size=64), vm.Recipe([ops.Affine(degrees=20), ops.HSV()])],
+    ids=["one size", "several sizes"],
+)
+def test_a_row_is_what_the_recipe_makes_of_its_sample(tmp_path, recipe, workers):
+    data = swatch_folder(tmp_path, 21, sizes=((96, 64), (60, 90), (96, 64)))
+    samples = {sample.key: sample for sample in data}
+    with vm.Loader(data, recipe, 19, seed=5, workers=workers, last="short") as loader:
+        for batch in [*loader, *loader]:  # the second pass is from the cache
+            for row, key in enumerate(batch.keys):
+                due = recipe(samples[key], seed=5, epoch=batch.epoch)
+                padded = np.zeros_like(batch.images[row])
+                padded[: due.size[1], : due.size[0]] = due.image
+                assert (batch.images[row] == padded).all()
+                assert batch.boxes[row][batch.present[row]].tolist() == due.instances.boxes.tolist()
+
+
+def test_a_source_may_fill_one_array_again_and_again():
+    class Camera:
+        frame = np.empty((20, 24, 3), np.uint8)
+
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            self.frame[:] = noise(index)
+            return {"image": self.frame}
+
+    (batch,) = vm.Loader(Camera(), batch_size=6, shuffle=False, workers=0)
+    assert (batch.images == [noise(index) for index in range(6)]).all()
+
+
+def test_a_row_that_fails_after_it_was_lent_a_slot_leaves_no_trace():
+    stack, small = Stack(3, "NHWC", 1, Blocks(0)), noise(0, (4, 3))
+    stack.lend(0, (9, 9, 3), BYTES)[:] = 255
+    assert stack.lend(1, small.shape, BYTES) is None
+    stack.model_on(small.shape, BYTES)
+    stack.put(1, small)
+    stack.lend(2, small.shape, BYTES)[:] = 255
+    assert stack.finish().tolist() == [each.tolist() for each in (small * 0, small, small * 0)]
+
+
+@given(key=st.binary(max_size=16), name=st.text(max_size=5), count=st.integers(1, 30))
+def test_the_short_ways_to_keys_and_draws_give_the_same_values(key, name, count):
+    assert Keys(key).of(name, count) == derive_key(key, name, count)
+    plain, short = KeyedRandom(key), KeyedRandom(key)
+    due = [plain.getrandbits(53) / 2**53 for _ in range(count + 1)]
+    short.skip_first()
+    assert [short.random() for _ in range(count)] == due[1:]
+    assert short.getrandbits(600) == plain.getrandbits(600)
