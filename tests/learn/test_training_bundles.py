@@ -25,7 +25,7 @@ from training_support import (
 )
 
 import visionmill as vm
-from visionmill._learn.loading import load_detector
+from visionmill._learn.detectors.loading import load_detector
 from visionmill._learn.training import exporting
 from visionmill._learn.training.ranks import Ranks
 from visionmill._learn.training.validation import validate

@@ -50,7 +50,7 @@ def decode(content: bytes) -> Array:
     if page.compression not in tifffile.TIFF.DECOMPRESSORS:
         if page.dtype == np.uint8 and page.photometric == _RGB and page.samplesperpixel == 3:
             return _decode_with_pillow(content, "RGB")
-        raise ValueError('its compression needs an extra: run `pip install ".[tiff]"` in a clone')
+        raise ValueError('its compression needs an extra: run `pip install "visionmill[tiff]"`')
     pixels: Array = page.asarray(maxworkers=1)
     if page.axes.startswith("S"):
         pixels = np.moveaxis(pixels, 0, -1)

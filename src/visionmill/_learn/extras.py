@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Any
 
 from visionmill._runtime.extras import import_extra
@@ -19,3 +20,8 @@ def optional_package(name: str, extra: str) -> Any:
     for variable in _QUIET[extra]:
         os.environ.setdefault(variable, "1")
     return import_extra(name, extra, "this")
+
+
+def is_hub_name(model: str) -> bool:
+    """`owner/name`. A mistyped path must not go out to the hub."""
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", model)) and not os.path.exists(model)

@@ -13,7 +13,7 @@ import numpy as np
 
 from visionmill._geometry.outlines import trace
 from visionmill._learn.ahead import ahead
-from visionmill._learn.detector import Detector, Prepared, Thresholds
+from visionmill._learn.detectors.base import Detector, Prepared, Thresholds
 from visionmill._learn.seams import merge_windows
 from visionmill._model.instances import NO_INSTANCES, Instances, concatenate
 from visionmill._model.shapes import Polygon

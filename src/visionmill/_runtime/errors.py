@@ -24,7 +24,7 @@ class Problem:
 class VisionmillError(Exception):
     """Base of every error that visionmill raises. The message names file, place and cause."""
 
-    default_kind = "error"
+    _default_kind = "error"
 
     def __init__(
         self, cause: str, *, file: str = "", line: int | None = None, kind: str = ""
@@ -33,10 +33,10 @@ class VisionmillError(Exception):
         self.cause = cause
         self.file = file
         self.line = line
-        self.kind = kind or self.default_kind
+        self.kind = kind or self._default_kind
 
     @classmethod
-    def of(cls, problem: Problem) -> Self:
+    def _of(cls, problem: Problem) -> Self:
         cause = problem.message.removeprefix(_located("", problem.file, problem.line))
         return cls(cause, file=problem.file, line=problem.line, kind=problem.kind)
 
@@ -48,25 +48,25 @@ class VisionmillError(Exception):
 class InputError(VisionmillError):
     """A file or array cannot be read as what it should be."""
 
-    default_kind = "bad-input"
+    _default_kind = "bad-input"
 
 
 class UsageError(VisionmillError):
     """The call itself is wrong."""
 
-    default_kind = "wrong-call"
+    _default_kind = "wrong-call"
 
 
 class RecipeError(UsageError):
     """A recipe or plan is invalid, or does not fit the sample."""
 
-    default_kind = "bad-recipe"
+    _default_kind = "bad-recipe"
 
 
 class OutputError(VisionmillError):
     """The output cannot be written."""
 
-    default_kind = "cannot-write"
+    _default_kind = "cannot-write"
 
 
 class VisionmillWarning(UserWarning):

@@ -94,7 +94,7 @@ class WindowsReader:
         try:
             yield
         except InputError as error:
-            raise InputError.of(reworded(error.problem)) from error
+            raise InputError._of(reworded(error.problem)) from error
         except (*MALFORMED, arrow().ArrowException) as error:
             cause = f"it is damaged ({error!s:.100}); {MEND}"
             address = self.storage.address(file.name)

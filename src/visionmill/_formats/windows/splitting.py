@@ -51,7 +51,7 @@ def write_split(data: WindowsDataset, output: Storage, splits: Sequence[str | No
                     with stored.files.open(file) as opened:
                         output.put(file.name, opened.read())
         except InputError as error:
-            raise InputError.of(reworded(error.problem)) from error
+            raise InputError._of(reworded(error.problem)) from error
         tracks = (tracks_key(clip.name) for clip in stored.manifest.clips)
         others = [f"{FRAMES}/{index.name}", PACK_MANIFEST, *filter(source.stamp, tracks)]
         for key in others:

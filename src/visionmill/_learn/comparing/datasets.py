@@ -33,7 +33,7 @@ def join_datasets(
     sheets = _sheets(truth, entries, as_opened if turns else as_written, problems)
     entries = [entry for entry in entries if entry.key in sheets]
     if not entries:
-        raise InputError.of(problems[-1])
+        raise InputError._of(problems[-1])
     if found.format == _RESULTS:
         names = _names_of_ids(truth, found, address)
         partners = _partners(entries, found.entries, _by_id(sheets, found))

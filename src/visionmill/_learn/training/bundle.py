@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 import numpy as np
 
-from visionmill._learn.detector import Candidates
+from visionmill._learn.detectors.base import Candidates
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.errors import InputError
 from visionmill._scenes.chip_record import ChipRecord

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from visionmill._learn.session import Session
+from visionmill._learn.detectors.session import Session
 from visionmill._learn.training.bundle import BUNDLE_FILE, BUNDLE_KEY, Bundle, Pixels
 from visionmill._learn.training.checkpoints import Checkpoint
 from visionmill._learn.training.learner import load_weights

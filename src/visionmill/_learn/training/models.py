@@ -15,7 +15,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from msgspec.structs import replace
 
 from visionmill._codecs.documents import decode_json
-from visionmill._learn.extras import optional_package
+from visionmill._learn.extras import is_hub_name, optional_package
 from visionmill._learn.tools.archives import is_archive, unpack
 from visionmill._learn.training.bundle import Subject
 from visionmill._learn.training.centre_model import CentreModel
@@ -96,9 +96,8 @@ def _timm_source(name: str, shown: str) -> tuple[str, dict[str, Any]] | None:
         return _known(config["architecture"]), {**changes, "file": weights, "custom_load": False}
     if re.fullmatch(r"(timm/)?\w[\w.-]*", name) and not os.path.exists(name):
         return _known(name.removeprefix("timm/")), {}
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not os.path.exists(name):
+    if is_hub_name(name):
         return None
-    # A mistyped path must not go out to the hub.
     cause = "this is no model; give a timm name, or a Hugging Face name, folder or .tar.gz"
     raise UsageError(cause, file=shown, kind="no-model")
 

@@ -41,7 +41,7 @@ class Ranks:
         distributed.broadcast_object_list(outcome)
         if outcome[1]:
             kind, problem = outcome[1]
-            raise kind.of(problem)
+            raise kind._of(problem)
         result: T = outcome[0]
         return result
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from visionmill._learn.detector import Thresholds
+from visionmill._learn.detectors.base import Thresholds
 from visionmill._learn.overlaps import suppress
 from visionmill._learn.scoring import Boxes, score_boxes
 from visionmill._learn.training.bundle import candidates

@@ -10,8 +10,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from visionmill._learn.detector import Candidates
-from visionmill._learn.feeding import Placement
+from visionmill._learn.detectors.base import Candidates
+from visionmill._learn.detectors.feeding import Placement
 from visionmill._model.boxes import to_corners
 from visionmill._model.shapes import Mask
 from visionmill._runtime.arrays import Array

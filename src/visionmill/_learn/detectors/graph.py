@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from visionmill._learn import layouts
-from visionmill._learn.class_names import Names, read_names
-from visionmill._learn.detector import Candidates, Detector, Prepared, by_shape
-from visionmill._learn.feeding import Feed
+from visionmill._learn.detectors import layouts
+from visionmill._learn.detectors.base import Candidates, Detector, Prepared, by_shape
+from visionmill._learn.detectors.class_names import Names, read_names
+from visionmill._learn.detectors.feeding import Feed
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.digest import digest
 from visionmill._runtime.errors import InputError, UsageError

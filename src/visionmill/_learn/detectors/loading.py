@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import os
-import re
 import tempfile
 
-from visionmill._learn.bundle_detector import BundleDetector
-from visionmill._learn.class_names import Names, read_names
-from visionmill._learn.detector import Detector
-from visionmill._learn.function_detector import Function, FunctionDetector
-from visionmill._learn.graph_detector import GraphDetector, graph_at
-from visionmill._learn.hub_detector import HubDetector
-from visionmill._learn.onnx_detector import OnnxDetector
-from visionmill._learn.recognising import LAYOUTS
-from visionmill._learn.session import Session
+from visionmill._learn.detectors.base import Detector
+from visionmill._learn.detectors.bundle import BundleDetector
+from visionmill._learn.detectors.class_names import Names, read_names
+from visionmill._learn.detectors.function import Function, FunctionDetector
+from visionmill._learn.detectors.graph import GraphDetector, graph_at
+from visionmill._learn.detectors.hub import HubDetector
+from visionmill._learn.detectors.onnx import OnnxDetector
+from visionmill._learn.detectors.recognising import LAYOUTS
+from visionmill._learn.detectors.session import Session
+from visionmill._learn.extras import is_hub_name
 from visionmill._learn.training.bundle import BUNDLE_FILE, BUNDLE_KEY, LARGEST_BUNDLE
 from visionmill._runtime.errors import InputError, UsageError, require_known, whole_number
 from visionmill._runtime.storage import is_remote, open_storage, write_file
@@ -59,9 +59,8 @@ def load_detector(
         path = bundled
     if os.path.isfile(path):
         return _onnx_detector(Session(path, device), names, layout, side)
-    # A mistyped path must not go out to the hub.
-    is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not path.lower().endswith(".onnx")
-    if os.path.isfile(os.path.join(path, "config.json")) or (is_name and not os.path.exists(path)):
+    is_name = is_hub_name(path) and not path.lower().endswith(".onnx")
+    if os.path.isfile(os.path.join(path, "config.json")) or is_name:
         return HubDetector(path, names, side, device)
     cause = "there is no such model; give an ONNX file, or a Hugging Face folder or owner/name"
     if os.path.isdir(os.path.join(path, "checkpoints")):

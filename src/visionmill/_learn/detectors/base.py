@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from visionmill._learn.class_names import Names
+from visionmill._learn.detectors.class_names import Names
 from visionmill._learn.overlaps import suppress
 from visionmill._model.instances import NO_INSTANCES, Instances
 from visionmill._runtime.arrays import Array, Size

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from visionmill._learn.class_names import Names
-from visionmill._learn.detector import Candidates, Detector, Prepared
-from visionmill._learn.feeding import Feed
-from visionmill._learn.session import Session
+from visionmill._learn.detectors.base import Candidates, Detector, Prepared
+from visionmill._learn.detectors.class_names import Names
+from visionmill._learn.detectors.feeding import Feed
+from visionmill._learn.detectors.session import Session
 from visionmill._learn.training.bundle import BUNDLE_KEY, Bundle, candidates
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.digest import digest

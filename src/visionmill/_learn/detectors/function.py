@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from visionmill._learn.class_names import Names
-from visionmill._learn.detector import Candidates, Detector, Prepared
+from visionmill._learn.detectors.base import Candidates, Detector, Prepared
+from visionmill._learn.detectors.class_names import Names
 from visionmill._model.instances import Instances
 from visionmill._runtime.arrays import Array, read_only
 from visionmill._runtime.errors import InputError, UsageError

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from visionmill._learn.detectors.layouts import Outputs
 from visionmill._learn.extras import optional_package
-from visionmill._learn.layouts import Outputs
 from visionmill._runtime.arrays import Array, Size
 from visionmill._runtime.errors import InputError, UsageError
 from visionmill._runtime.executors import usable_cores

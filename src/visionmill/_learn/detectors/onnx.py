@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from visionmill._codecs.documents import decode_json
-from visionmill._learn.class_names import Names, checked_names, names_in_metadata
-from visionmill._learn.detector import Candidates, Detector, Prepared, by_shape
-from visionmill._learn.feeding import Feed, Placement
-from visionmill._learn.layouts import Outputs
-from visionmill._learn.recognising import family_by_logits, family_by_name, layout_of
-from visionmill._learn.session import Session
+from visionmill._learn.detectors.base import Candidates, Detector, Prepared, by_shape
+from visionmill._learn.detectors.class_names import Names, checked_names, names_in_metadata
+from visionmill._learn.detectors.feeding import Feed, Placement
+from visionmill._learn.detectors.layouts import Outputs
+from visionmill._learn.detectors.recognising import family_by_logits, family_by_name, layout_of
+from visionmill._learn.detectors.session import Session
 from visionmill._runtime.arrays import Array, within_size_limit
 from visionmill._runtime.digest import digest
 from visionmill._runtime.errors import InputError, UsageError
@@ -85,7 +85,7 @@ class OnnxDetector(Detector):
                     found[row] = self._layout.decode(outputs, placements[row], score)
                 except ValueError as error:
                     unknown = self._session.unknown_layout(str(error))
-                    raise UsageError.of(unknown.problem) from None
+                    raise UsageError._of(unknown.problem) from None
         return [found[row] for row in range(len(found))]
 
     def _trial(self) -> tuple[Outputs, Placement]:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from visionmill._learn.class_names import Names, checked_names
-from visionmill._learn.detector import Candidates, Detector, Prepared, by_shape
+from visionmill._learn.detectors.base import Candidates, Detector, Prepared, by_shape
+from visionmill._learn.detectors.class_names import Names, checked_names
 from visionmill._learn.extras import optional_package
 from visionmill._runtime.arrays import Array, to_8_bits
 from visionmill._runtime.errors import InputError, UsageError

@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from functools import partial
 
-from visionmill._learn import layouts
-from visionmill._learn.layouts import Layout, Outputs
+from visionmill._learn.detectors import layouts
+from visionmill._learn.detectors.layouts import Layout, Outputs
 
 LAYOUTS = ("yolo", "yolo-obb", "detr", "rt-detr", "tensorflow")
 _TENSORFLOW = {"detection_boxes", "detection_scores", "detection_classes"}
