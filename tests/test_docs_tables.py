@@ -32,7 +32,7 @@ LIMITS = {
     "A temporal window's side": "_jobs.windows.settings._MOST_SIDE",
     "One window in": "_formats.window_arrays.dataset.MAX_WINDOW_BYTES",
     "An ONNX bundle": "_learn.training.bundle.LARGEST_BUNDLE",
-    "A frozen graph": "_learn.graph_detector._MAX_BYTES",
+    "A frozen graph": "_learn.detectors.graph._MAX_BYTES",
     "A `pipeline.config`": "_jobs.external.pipeline.MAX_PIPELINE_BYTES",
     "An archive": "_learn.tools.archives.MAX_BYTES",
     "Classes": "_formats.base.MAX_CLASSES",

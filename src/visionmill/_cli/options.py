@@ -132,7 +132,7 @@ def class_names(text: str | None) -> list[str] | None:
     given = names_or_file(text) or None
     if not isinstance(given, str):
         return given
-    from visionmill._learn.class_names import read_names
+    from visionmill._learn.detectors.class_names import read_names
 
     names = read_names(given)
     return list(names.values() if isinstance(names, Mapping) else names)

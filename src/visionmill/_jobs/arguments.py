@@ -57,4 +57,4 @@ def entries_of_split(reader: Reader, split: str | None) -> Sequence[Entry]:
 def raise_first_error(problems: Iterable[Problem], *, when: bool) -> None:
     for problem in problems if when else ():
         if problem.severity == "error":
-            raise InputError.of(problem)
+            raise InputError._of(problem)

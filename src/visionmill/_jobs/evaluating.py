@@ -17,7 +17,7 @@ from visionmill._jobs.pairs.scoring import PairScores, score_file, score_pairs
 from visionmill._learn.comparing.datasets import join_datasets
 from visionmill._learn.comparing.maps import join_on_a_map
 from visionmill._learn.comparing.sides import Joined, in_truths_classes
-from visionmill._learn.detector import require_share
+from visionmill._learn.detectors.base import require_share
 from visionmill._learn.scoring import Boxes, Tally, score_boxes
 from visionmill._runtime.errors import InputError, Problem, UsageError, warning, whole_number
 from visionmill._runtime.storage import open_storage

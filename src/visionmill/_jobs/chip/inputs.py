@@ -146,7 +146,7 @@ class Opener:
                 self.declared_classes += reader.class_names()
                 return objects_of(reader, entry, load(reader, entry, scene), scene, self.problems)
         for problem in (problem for problem in reader.problems if problem.severity == "error"):
-            raise InputError.of(problem)
+            raise InputError._of(problem)
         cause = f"these {reader.format} labels have no picture named '{file.name}'"
         raise InputError(cause, file=path, kind="labels-miss-scene")
 

@@ -145,7 +145,7 @@ def chip(
         has_chips = any(any(choice.windows.values()) for _, choice in chosen)
         raise_first_error(problems, when=strict or not has_chips)
         if not has_chips:
-            raise InputError.of(next(each for each in problems if each.kind == "no-chips"))
+            raise InputError._of(next(each for each in problems if each.kind == "no-chips"))
         if is_stretched:
             stretch = stretch or planner.statistics([source for source, _ in chosen])
         memory.forget_the_rest()

@@ -17,7 +17,7 @@ from visionmill._jobs.external.package import fetch_package
 from visionmill._jobs.external.pipeline import MAX_PIPELINE_BYTES, Pipeline
 from visionmill._jobs.external.running import Children
 from visionmill._jobs.external.settings import Settings, read_settings
-from visionmill._learn.graph_detector import GRAPH_FILE, LABEL_MAP_FILE
+from visionmill._learn.detectors.graph import GRAPH_FILE, LABEL_MAP_FILE
 from visionmill._learn.tools.children import ending_on_sigterm
 from visionmill._learn.tools.config import Overrides
 from visionmill._learn.tools.logs import open_log

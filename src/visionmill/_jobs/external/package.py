@@ -50,7 +50,7 @@ def fetch_package(data: str, scratch: Path) -> Package:
     scan = Scan(source)
     for problem in scan.problems:
         if problem.kind in _FATAL:
-            cause = InputError.of(problem).cause.removesuffix("; the names are used")
+            cause = InputError._of(problem).cause.removesuffix("; the names are used")
             advice = "`visionmill convert --to tfrecord` writes a sound package of what can be read"
             raise InputError(f"{cause}; {advice}", file=problem.file, kind=problem.kind)
         if problem.kind != "unread-label":  # by us; the trainer may know more features

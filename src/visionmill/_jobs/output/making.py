@@ -49,7 +49,7 @@ class Maker:
         try:
             return self._make(work, touched)
         except (InputError, RecipeError, OutputError) as error:
-            if isinstance(error, OutputError) and error.kind == error.default_kind:
+            if isinstance(error, OutputError) and error.kind == error._default_kind:
                 raise  # a full disk would fail every other source too
             if not error.file:
                 file, cause = real_file(self.reader, work.entry, error.cause)

@@ -88,7 +88,7 @@ class Run:
 
     def _stop_if_strict(self, problems: list[Problem]) -> None:
         for problem in problems if self.strict else ():
-            raise InputError.of(problem)
+            raise InputError._of(problem)
 
     @lazy
     def ledger(self) -> Ledger:

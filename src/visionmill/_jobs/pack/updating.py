@@ -239,7 +239,7 @@ class Update:
         self.problems += problems
         if packed is None:
             if self.strict:
-                raise InputError.of(problems[0])
+                raise InputError._of(problems[0])
             self.skipped += 1
         elif self._is_new(packed, splits):
             self.processed += 1

@@ -97,7 +97,7 @@ def score_pairs(truth: Reader, path: str | os.PathLike[str], split: str | None) 
         else:
             tallies[pair.key] = found
     if not tallies:
-        raise InputError.of(problems[-len(pairs)])
+        raise InputError._of(problems[-len(pairs)])
     return _scores(tallies, problems, os.fspath(path))
 
 

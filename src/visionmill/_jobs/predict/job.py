@@ -27,9 +27,9 @@ from visionmill._jobs.predict.resident import load_resident
 from visionmill._jobs.predict.scenes import SceneOptions, is_photo
 from visionmill._jobs.predict.trained import as_trained
 from visionmill._jobs.predict.writing import PredictResult, Writing
-from visionmill._learn.class_names import Names
-from visionmill._learn.detector import Thresholds
-from visionmill._learn.loading import Model
+from visionmill._learn.detectors.base import Thresholds
+from visionmill._learn.detectors.class_names import Names
+from visionmill._learn.detectors.loading import Model
 from visionmill._learn.sliding import Sweep, moved
 from visionmill._model.instances import NO_INSTANCES
 from visionmill._runtime.errors import UsageError, whole_number

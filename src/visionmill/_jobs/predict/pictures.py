@@ -12,7 +12,7 @@ from visionmill._codecs.pictures import AbsentPicture, EncodedPicture
 from visionmill._formats.base import Catalogue, Entry, Loaded, Reader
 from visionmill._jobs.output.making import Maker, Outcome, Work
 from visionmill._learn.ahead import ahead
-from visionmill._learn.detector import Detector, Prepared, Thresholds
+from visionmill._learn.detectors.base import Detector, Prepared, Thresholds
 from visionmill._model.instances import Instances
 from visionmill._model.sample import MAIN_VIEW, Sample, View
 from visionmill._runtime.arrays import Array

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from visionmill._learn.class_names import read_names
-from visionmill._learn.detector import Detector
-from visionmill._learn.loading import Model, load_detector
+from visionmill._learn.detectors.base import Detector
+from visionmill._learn.detectors.class_names import read_names
+from visionmill._learn.detectors.loading import Model, load_detector
 from visionmill._runtime.errors import UsageError
 
 _loaded: dict[str, Detector] = {}  # on a worker: the last one, by its identity

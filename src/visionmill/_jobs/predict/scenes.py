@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from visionmill._codecs.pictures import file_type_of_name
-from visionmill._learn.detector import Detector, Thresholds, require_share
+from visionmill._learn.detectors.base import Detector, Thresholds, require_share
 from visionmill._learn.sliding import Sweep
 from visionmill._runtime.errors import Problem, UsageError, warning, whole_number
 from visionmill._runtime.storage import open_storage

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from visionmill._jobs.predict.scenes import AS_STORED, SceneOptions
-from visionmill._learn.bundle_detector import BundleDetector
-from visionmill._learn.detector import Detector
+from visionmill._learn.detectors.base import Detector
+from visionmill._learn.detectors.bundle import BundleDetector
 from visionmill._runtime.errors import Problem, UsageError, warning
 from visionmill._scenes.chip_record import ChipRecord, are_alike, metres_a_pixel
 from visionmill._scenes.files import File

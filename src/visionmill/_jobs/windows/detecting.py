@@ -13,7 +13,7 @@ from visionmill._formats.windows import STATE
 from visionmill._jobs.windows.labels import person_classes
 from visionmill._jobs.windows.pieces import Row, keep, kept
 from visionmill._jobs.windows.settings import Choosing
-from visionmill._learn.detector import Thresholds
+from visionmill._learn.detectors.base import Thresholds
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.digest import digest
 from visionmill._runtime.storage import Storage
@@ -26,7 +26,7 @@ _IN_USE = threading.Lock()  # a detector takes all the cores itself
 class Model:
     def __init__(self, given: Any, loading: dict[str, Any], choosing: Choosing) -> None:
         from visionmill._jobs.predict.resident import load_resident
-        from visionmill._learn.function_detector import FunctionDetector
+        from visionmill._learn.detectors.function import FunctionDetector
 
         self._thresholds = Thresholds(choosing.score, choosing.nms)
         self._detector = detector = load_resident(given, **loading)

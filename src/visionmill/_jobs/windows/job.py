@@ -25,7 +25,7 @@ from visionmill._jobs.windows.running import (
 )
 from visionmill._jobs.windows.settings import Choosing, Storing, frame_size, positive
 from visionmill._jobs.windows.storing import Storer
-from visionmill._learn.detector import require_share
+from visionmill._learn.detectors.base import require_share
 from visionmill._runtime.errors import UsageError, whole_number
 from visionmill._runtime.executors import make_executor
 from visionmill._runtime.extras import import_extra
@@ -34,7 +34,7 @@ from visionmill._video.clips import find_clips, open_clips
 from visionmill._video.offsets import Shape
 
 if TYPE_CHECKING:
-    from visionmill._learn.loading import Model as GivenModel
+    from visionmill._learn.detectors.loading import Model as GivenModel
 
 
 def windows(

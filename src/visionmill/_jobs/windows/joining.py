@@ -61,7 +61,7 @@ def join(
     problems = [problem for note in notes for problem in note.problems]
     stored = [frame for note in notes for frame in note.frames]
     if not stored:
-        raise InputError.of(problems[0])
+        raise InputError._of(problems[0])
     shift = labels.shift if labels and labels.shift is not None else usual_shift(clip)
     frames, shards = _columns(notes, stored, shift), [s for note in notes for s in note.shards]
     if len(sizes := {frame.size for frame in stored}) > 1:

@@ -89,7 +89,7 @@ class LabelFinder:
 
     def _from_dataset(self, clip: Clip) -> Labels | None:
         if isinstance(self._dataset, InputError):
-            raise InputError.of(self._dataset.problem)
+            raise InputError._of(self._dataset.problem)
         if self._dataset is None:
             return None
         reader, entries = self._dataset
