@@ -85,9 +85,11 @@ class Chain:
     @lazy
     def paddings(self) -> list[Padding]:
         """Innermost first: paint them in this order."""
-        found = []
+        found: list[Padding] = []
         for at, ring in reversed(self._traced[1]):
-            pushed = _push(ring, self.moves[at:]) if at else self.push(ring)
+            # Nothing is cut before the innermost, so that one is the support's image.
+            is_footprint = not found and self.matrix is not None
+            pushed = self.push(self.support) if is_footprint else _push(ring, self.moves[at:])
             found.append(Padding(pushed, self.moves[at].fill))
         return found
 
@@ -205,7 +207,7 @@ def _pull(ring: Ring, inverse: Matrix, input_size: Size) -> tuple[Ring, bool]:
 def _pull_upright(ring: Ring, matrix: Matrix, input_size: Size) -> tuple[Ring, bool] | None:
     """`_pull` for an upright rectangle under a scale and a shift, which most moves are."""
     a, b, c, d, e, f, g, h, i = matrix
-    if b or d or g or h or i != 1 or len(ring) != 4:
+    if b or d or g or h or i != 1.0 or len(ring) != 4:
         return None
     (x0, y0), second, (x1, y1), fourth = ring
     if second != (x1, y0) or fourth != (x0, y1):
@@ -225,16 +227,10 @@ def _pull_upright(ring: Ring, matrix: Matrix, input_size: Size) -> tuple[Ring, b
 
 
 def _push(ring: Ring, moves: Sequence[Move]) -> Ring:
-    warps: list[Matrix] = []
     for move in moves:
         if isinstance(move, Warp):
-            warps.append(move.matrix)
+            ring = rings.transform(ring, move.matrix)
         elif ring:
-            ring, warps = _through(ring, warps), []
             x, y = move.forward(*rings.densify(ring, _FRAME_STEP).T)
             ring = list(zip(x.tolist(), y.tolist(), strict=True))
-    return _through(ring, warps)
-
-
-def _through(ring: Ring, warps: list[Matrix]) -> Ring:
-    return rings.transform(ring, matrices.compose(*warps)) if warps else ring
+    return ring

@@ -249,11 +249,11 @@ def fitted(size: Size, frame: Size, enlarge: bool = True) -> Warping:
     scale = min(frame[0] / size[0], frame[1] / size[1])
     width, height = scaled(size, scale if enlarge else min(scale, 1))
     x, y = (frame[0] - width) // 2, (frame[1] - height) // 2
-    return affine(width / size[0], 0, x, 0, height / size[1], y), frame
+    return affine(width / size[0], 0.0, float(x), 0.0, height / size[1], float(y)), frame
 
 
 def stretch(window: tuple[int, int, int, int], size: Size) -> Warping:
     """The warp that makes a window of the picture fill a frame of `size`."""
     left, top, right, bottom = window
     x, y = size[0] / (right - left), size[1] / (bottom - top)
-    return affine(x, 0, -left * x, 0, y, -top * y), size
+    return affine(x, 0.0, -left * x, 0.0, y, -top * y), size

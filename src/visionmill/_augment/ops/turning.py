@@ -42,7 +42,7 @@ class HorizontalFlip(GeometricOp):
     _is_fixed = True
 
     def warp(self, size: Size, random: KeyedRandom) -> Warping:
-        return affine(-1, 0, size[0], 0, 1, 0), size
+        return affine(-1.0, 0.0, float(size[0]), 0.0, 1.0, 0.0), size
 
 
 class VerticalFlip(GeometricOp):
