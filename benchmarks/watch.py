@@ -20,7 +20,6 @@ from common import (
     cpu_seconds,
     family,
     main,
-    megabytes_of,
     table,
 )
 
@@ -121,7 +120,8 @@ def look(process: psutil.Process, out: Path) -> dict[str, float]:
     members = family(process)
     state = [file for file in out.glob(".visionmill/**/*") if file.is_file()]
     return {
-        MEMORY: megabytes_of(process),
+        # Resident, since a share of the libraries' pages changes as other programs come and go.
+        MEMORY: sum(each.memory_info().rss for each in members) / 1e6,
         HANDLES: sum(each.num_fds() for each in members),
         "Threads": sum(each.num_threads() for each in members),
         "Child processes": len(members) - 1,
