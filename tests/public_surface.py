@@ -14,7 +14,7 @@ import typer
 import visionmill as vm
 from visionmill._cli.commands import COMMANDS
 from visionmill._formats.base import Reading
-from visionmill._jobs.external.job import ExternalResult
+from visionmill._jobs.external.commands import ExternalResult
 from visionmill._jobs.windows.inspecting import WindowsInspection
 from visionmill._runtime.randomness import KeyedRandom
 

@@ -26,7 +26,7 @@ if _TYPE_CHECKING:
     from visionmill._jobs.convert.job import convert as convert
     from visionmill._jobs.demoing import demo as demo
     from visionmill._jobs.doctoring import doctor as doctor
-    from visionmill._jobs.evaluating import evaluate as evaluate
+    from visionmill._jobs.evaluate.job import evaluate as evaluate
     from visionmill._jobs.inspecting import inspect as inspect
     from visionmill._jobs.listing import recipes as recipes
     from visionmill._jobs.pack.job import pack as pack
@@ -77,7 +77,7 @@ _HOMES = {
         "_jobs.convert.job": "convert",
         "_jobs.demoing": "demo",
         "_jobs.doctoring": "doctor",
-        "_jobs.evaluating": "evaluate",
+        "_jobs.evaluate.job": "evaluate",
         "_jobs.inspecting": "inspect",
         "_jobs.listing": "recipes",
         "_jobs.pack.job": "pack",

@@ -12,7 +12,7 @@ from support import ROW, contents, dataset, encoded, kinds, pair, picture, write
 import visionmill as vm
 from visionmill._formats.base import ReadOptions
 from visionmill._formats.dataset import open_reader
-from visionmill._jobs.convert.job import Copying
+from visionmill._jobs.convert.copying import Copying
 from visionmill._jobs.output.run import Run
 from visionmill._runtime.executors import make_executor
 from visionmill._runtime.storage import open_storage

@@ -57,7 +57,7 @@ def preview(
     n, samples = whole_number("n", n, 0, 31), whole_number("samples", samples, 1, 64)
     source = open_source(os.fspath(src), read_options(preview, reading))
     if is_windows(source) or is_window_arrays(source):
-        from visionmill._jobs.window_previews import preview_windows
+        from visionmill._jobs.windows.previews import preview_windows
 
         data = dataset.open(src, split, format=source.options.format)
         return preview_windows(data, os.fspath(out), chosen_recipe, n, samples, seed)

@@ -2,11 +2,10 @@
 
 from typing import Annotated, Any
 
-from typer import Option
-
 import visionmill as vm
 from visionmill._cli import process, report
 from visionmill._cli.options import (
+    RUNNING,
     Backend,
     BackendDevice,
     Debug,
@@ -15,8 +14,10 @@ from visionmill._cli.options import (
     RecipeOption,
     Size,
     Source,
+    Split,
     Workers,
     reads_a_dataset,
+    value,
 )
 
 
@@ -25,20 +26,22 @@ def bench(
     src: Source,
     recipe: RecipeOption = "detect",
     size: Size = None,
-    split: Annotated[str | None, Option(metavar="NAME", help="Use only this split.")] = None,
-    batch_size: Annotated[int, Option(help="Pictures in a batch.")] = 16,
+    plugins: Plugins = None,
+    split: Split = None,
+    batch_size: Annotated[int, value("N", "Pictures in a batch.")] = 16,
+    cache: Annotated[str, value("auto|disk|none", "The cache to time.")] = "auto",
+    seconds: Annotated[
+        float, value("SECONDS", "How long to time, without the cache and with.")
+    ] = 3,
     workers: Workers = None,
     executor: Annotated[
-        str, Option(metavar="threads|processes", help="What the workers are.")
+        str, value("threads|processes", "What the workers are.", RUNNING)
     ] = "threads",
-    cache: Annotated[str, Option(metavar="auto|disk|none", help="The cache to time.")] = "auto",
-    seconds: Annotated[float, Option(help="How long to time, without the cache and with.")] = 3,
     backend: Backend = "cpu",
     device: BackendDevice = None,
-    plugins: Plugins = None,
     json: Json = False,
     debug: Debug = False,
-    **reading: Any,
+    **shared: Any,
 ) -> int:
     """Time the training feed on a dataset, and say what to change."""
     process.prepare(plugins)
@@ -54,7 +57,7 @@ def bench(
         seconds=seconds,
         backend=backend,  # type: ignore[arg-type]
         device=device,
-        **reading,
+        **shared,
     )
     return report.finish(result, _summary(result), json, is_answer=True)
 

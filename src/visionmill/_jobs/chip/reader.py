@@ -16,6 +16,7 @@ from visionmill._formats.base import Catalogue, Entry, Loaded
 from visionmill._jobs.chip.choosing import Choice
 from visionmill._jobs.chip.inputs import LabelledScene
 from visionmill._jobs.chip.objects import Seen, stencil
+from visionmill._jobs.readers import NamedByCatalogue
 from visionmill._model.instances import Instances
 from visionmill._model.sample import MAIN_VIEW, Sample, View
 from visionmill._model.shapes import Polygon
@@ -48,7 +49,7 @@ def scene_name(key: str) -> str | None:
     return found[1] if (found := _KEY.fullmatch(key)) else None
 
 
-class ChipReader:
+class ChipReader(NamedByCatalogue):
     """A `Reader`. Keys sort by scene and then row by row, which keeps GDAL's cache of use."""
 
     format = "chips"
@@ -89,12 +90,6 @@ class ChipReader:
         self.entries = [Entry(k, (k.partition("/")[0],), (k,), True) for k in sorted(self._chips)]
         self.catalogue = Catalogue(classes, kinds=frozenset(kinds))
         self.storage: Storage = _OfScenes(self._chips, chosen[0][0].scene.address)
-
-    def class_names(self) -> list[str]:
-        return list(self.catalogue.names)
-
-    def stamps(self) -> list[str]:
-        return list(map(self.stamp, self.entries))
 
     def stamp(self, entry: Entry) -> str:
         return self._stamps[entry.key]

@@ -11,6 +11,7 @@ import numpy as np
 from visionmill._formats.base import Entry, Loaded, Reader
 from visionmill._jobs.convert.classes import DROPPED, ClassChanges
 from visionmill._jobs.convert.licences import join_licences
+from visionmill._jobs.readers import NamedByCatalogue
 from visionmill._model.instances import Instances
 from visionmill._model.sample import Sample, View
 from visionmill._runtime.arrays import Array
@@ -20,7 +21,7 @@ from visionmill._runtime.storage import Redirected, Storage
 _IGNORED = 255
 
 
-class Combined:
+class Combined(NamedByCatalogue):
     """A `Reader`. With several datasets, each one's keys start with its name.
 
     splits: the new split of each key; samples that it does not name are left out.
@@ -72,12 +73,6 @@ class Combined:
                 cause = "it has no pictures, so it cannot be merged with a dataset that has"
                 raise UsageError(cause, file=bare.storage.address())
         self.settings = [reader.settings for reader in readers], tables, self._licences
-
-    def class_names(self) -> list[str]:
-        return list(self.catalogue.names)
-
-    def stamps(self) -> list[str]:
-        return list(map(self.stamp, self.entries))
 
     def stamp(self, entry: Entry) -> str:
         at, own = self._origins[entry.key]

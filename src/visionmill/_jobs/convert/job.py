@@ -57,7 +57,7 @@ def convert(
     if not sources or isinstance(drop, str) or isinstance(classes, str):
         raise UsageError("give at least one source, and lists of names for drop and classes")
     if window_arrays.is_named(to):
-        from visionmill._jobs.window_arrays import convert_to_arrays
+        from visionmill._jobs.windows.arrays import convert_to_arrays
 
         if rename or drop or classes or gzip or shards != 1:
             raise UsageError("--to npz has no classes, shards or gzip; leave those options out")

@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from visionmill._jobs.pack.encoding import Packed
 from visionmill._jobs.pack.origin import Splits
+from visionmill._jobs.pack.records import Records
 from visionmill._jobs.pack.shelf import Stored, store_shard
-from visionmill._jobs.pack.updating import Records, Update
+from visionmill._jobs.pack.updating import Update
 from visionmill._runtime.errors import InputError, Problem
 from visionmill._runtime.storage import Storage
 

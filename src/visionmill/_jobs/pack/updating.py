@@ -14,13 +14,12 @@ from dataclasses import dataclass, field
 
 import xxhash
 
-from visionmill._formats.pack import record
 from visionmill._formats.pack.index import Table
-from visionmill._formats.pack.reader import PackReader
 from visionmill._jobs.arguments import OnProgress
 from visionmill._jobs.pack import losses
 from visionmill._jobs.pack.encoding import Encoder, Glance, Packed
 from visionmill._jobs.pack.origin import Splits
+from visionmill._jobs.pack.records import Records
 from visionmill._jobs.pack.shelf import Shelf, Stored, store_shard
 from visionmill._runtime.errors import InputError, Problem
 from visionmill._runtime.executors import Executor, InChunks
@@ -30,32 +29,6 @@ from visionmill._version import __version__
 _BYTES_A_TASK = 2 << 20
 _MOST_A_TASK = 256
 _Cut = tuple[list[Packed], Splits, int, list[int]]  # a shard's samples, splits, number and proofs
-
-
-@dataclass(frozen=True)
-class Records:
-    """Each key's record, from the source or carried over from the pack: what a worker needs."""
-
-    encoder: Encoder
-    places: dict[str, int]
-    carried: dict[str, tuple[int, int]]
-    pack: PackReader | None
-    force: bool
-
-    def __call__(self, key: str) -> tuple[Packed | None, list[Problem]]:
-        if key in self.places:
-            return self.encoder(self.places[key])
-        assert self.pack
-        row, source_digest = self.carried[key]
-        try:
-            content = bytes(self.pack.record(row))
-        except InputError as error:
-            cause = f"{key!r} is damaged or missing here, and is not in the source"
-            if self.force:
-                return None, [InputError(cause, file=error.file, kind=error.kind).problem]
-            cause += "; restore the file, or let the sample go with --force"
-            raise InputError(cause, file=error.file, kind=error.kind) from error
-        return Packed.of(content, record.decode(content, key), source_digest), []
 
 
 @dataclass

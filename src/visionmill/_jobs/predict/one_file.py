@@ -6,6 +6,7 @@ from typing import Any
 
 from visionmill._codecs.pictures import MAX_PICTURE_BYTES, AbsentPicture, EncodedPicture
 from visionmill._formats.base import TRAIN, Catalogue, Entry, Loaded
+from visionmill._jobs.readers import NamedByCatalogue
 from visionmill._model.instances import Instances
 from visionmill._model.sample import MAIN_VIEW, Sample, View
 from visionmill._runtime.arrays import Size
@@ -13,7 +14,7 @@ from visionmill._runtime.errors import Problem
 from visionmill._scenes.files import File
 
 
-class OnePicture:
+class OnePicture(NamedByCatalogue):
     """A `Reader`."""
 
     format = "pictures"
@@ -26,12 +27,6 @@ class OnePicture:
         self.entries = [Entry(file.name, (TRAIN,), (file.name,), False)]
         self.problems: list[Problem] = []
         self.folders: list[str] = []
-
-    def class_names(self) -> list[str]:
-        return list(self.catalogue.names)
-
-    def stamps(self) -> list[str]:
-        return list(map(self.stamp, self.entries))
 
     def stamp(self, entry: Entry) -> str:
         return str(self._file.stamp())

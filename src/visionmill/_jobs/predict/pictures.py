@@ -11,6 +11,7 @@ from typing import Any
 from visionmill._codecs.pictures import AbsentPicture, EncodedPicture
 from visionmill._formats.base import Catalogue, Entry, Loaded, Reader
 from visionmill._jobs.output.making import Maker, Outcome, Work
+from visionmill._jobs.readers import NamedByCatalogue
 from visionmill._learn.ahead import ahead
 from visionmill._learn.detectors.base import Detector, Prepared, Thresholds
 from visionmill._model.instances import Instances
@@ -23,7 +24,7 @@ from visionmill._runtime.executors import Executor
 _OF_LABELS = ("missing-label", "orphan-label", "split-overlap")
 
 
-class Predicted:
+class Predicted(NamedByCatalogue):
     """A `Reader`, and the `Executor` that lets the model see its pictures in batches."""
 
     def __init__(
@@ -43,12 +44,6 @@ class Predicted:
         self.has_pictures = True
         self.settings: Any = source.settings, detector.identity, thresholds
         self._ready: dict[str, tuple[list[bytes], Loaded]] = {}
-
-    def class_names(self) -> list[str]:
-        return list(self.catalogue.names)
-
-    def stamps(self) -> list[str]:
-        return list(map(self.stamp, self.entries))
 
     def stamp(self, entry: Entry) -> str:
         return self._source.stamp(entry)

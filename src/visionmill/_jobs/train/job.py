@@ -24,7 +24,7 @@ from visionmill._runtime.storage import open_storage
 from visionmill._scenes.files import Path
 
 if TYPE_CHECKING:
-    from visionmill._jobs.external.job import ExternalResult
+    from visionmill._jobs.external.commands import ExternalResult
 
 
 def train(

@@ -1,0 +1,106 @@
+"""The figures for boxes, once truth and predictions are joined."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from visionmill._learn.comparing.sides import Joined, in_truths_classes
+from visionmill._learn.scoring import Boxes, Tally, score_boxes
+from visionmill._runtime.errors import InputError, Problem, warning
+
+_TELLING_CUT = 0.1  # lists that are made for scoring reach down to 0.05 or less
+
+
+@dataclass
+class ClassScore:
+    """`predictions`, `precision`, `recall` and `f1` are at IoU 0.5, and at the score asked for."""
+
+    name: str
+    instances: int
+    predictions: int
+    ap: float | None
+    ap50: float | None
+    precision: float
+    recall: float
+    f1: float
+
+
+@dataclass
+class EvaluateResult:
+    """`precision`, `recall` and `f1` are means over the classes that the truth has objects of.
+
+    `coco` has all twelve of COCO's figures; None stands where there is no such object.
+    """
+
+    map: float
+    map50: float
+    precision: float
+    recall: float
+    f1: float
+    samples: int
+    instances: int
+    predictions: int
+    per_class: list[ClassScore]
+    coco: dict[str, float | None]
+    problems: list[Problem]
+
+
+def scores_of(
+    joined: Joined, most: int | None, score: float, problems: list[Problem]
+) -> EvaluateResult:
+    truth, names = joined.truth.boxes(), joined.truth.names
+    if truth.crowds.all():
+        cause = "it has no objects to score against"
+        raise InputError(cause, file=joined.truth.file, kind="no-labels")
+    found = in_truths_classes(joined.truth, joined.found, problems)
+    lowest = np.nanmin(found.scores, initial=np.inf) if len(found.scores) else np.inf
+    if unscored := int(np.isnan(found.scores).sum()):
+        cause = (
+            f"{unscored:,} predictions have no score and count as certain, so mAP depends on "
+            "their order; write predictions in a format that holds scores, such as coco"
+        )
+        problems.append(warning("no-scores", joined.found.file, cause))
+        found = replace(found, scores=np.nan_to_num(found.scores, nan=1.0))
+    figures, tallies = score_boxes(truth, found, len(names), most, score)
+    if _TELLING_CUT <= lowest < np.inf and figures["mar"] != 1:
+        cause = (
+            f"its lowest score is {lowest:.3g}; if weaker detections were cut, mAP is lower than "
+            "the model's own. For mAP, predict with --score 0.001"
+        )
+        problems.append(warning("score-cut", joined.found.file, cause))
+    if most and (fullest := _fullest(truth, len(names))) > most:
+        cause = (
+            f"a picture has {fullest:,} objects of one class, and only {most:,} detections count; "
+            "pass --max-detections 0 to count all"
+        )
+        problems.append(warning("detection-cap", joined.truth.file, cause))
+    if not joined.in_pixels:
+        figures |= {name: None for name in figures if "_" in name}
+    classes = [_class_score(*each) for each in zip(names, tallies, strict=True)]
+    present = [(each.precision, each.recall, each.f1) for each in classes if each.instances]
+    precision, recall, f1 = np.mean(present, axis=0).tolist()
+    return EvaluateResult(
+        map=figures["map"] or 0.0,
+        map50=figures["map50"] or 0.0,
+        precision=precision,
+        recall=recall,
+        f1=f1,
+        samples=len(joined.truth.sheets),
+        instances=sum(tally.objects for tally in tallies),
+        predictions=len(found.scores),
+        per_class=[each for each in classes if each.instances or each.predictions],
+        coco=figures,
+        problems=problems,
+    )
+
+
+def _fullest(truth: Boxes, class_count: int) -> int:
+    return int(np.unique(truth.pictures * class_count + truth.classes, return_counts=True)[1].max())
+
+
+def _class_score(name: str, tally: Tally) -> ClassScore:
+    objects, found, hits, ap, ap50 = tally
+    shares = hits / max(found, 1), hits / max(objects, 1), 2 * hits / max(found + objects, 1)
+    return ClassScore(name, objects, found, ap, ap50, *shares)
