@@ -18,8 +18,10 @@ from pathlib import Path
 from common import NO_KERNEL, WORKERS, Bench, Section, Target, main, output_of, table
 
 BATCH = 16
+ROW_A_THREAD = "`detect`, cached, one row of a batch to a thread"
 ROWS = {
     "`detect`, cached": "visionmill detect cached",
+    ROW_A_THREAD: f"visionmill detect cached {WORKERS}",
     "`classify`, cached": "visionmill classify cached",
     "`yolo` with mosaic, cached": "visionmill yolo cached",
     "`detect` from JPEG": "visionmill detect jpeg",
@@ -96,7 +98,7 @@ class Meter:
                 raise RuntimeError("the meter cannot see this Python's GIL")
 
 
-def our_epochs(source: Path, recipe: str, cached: bool):
+def our_epochs(source: Path, recipe: str, cached: bool, batch: int = BATCH):
     """Yields the number of samples after each epoch."""
     import visionmill as vm
 
@@ -106,7 +108,7 @@ def our_epochs(source: Path, recipe: str, cached: bool):
             Path(f"classes/{number % 10}/{file.name}").write_bytes(file.read_bytes())
         source = Path("classes")
     cache = "memory" if cached else None
-    with vm.Loader(vm.open(source), recipe, BATCH, workers=WORKERS, cache=cache) as loader:
+    with vm.Loader(vm.open(source), recipe, batch, workers=WORKERS, cache=cache) as loader:
         while True:
             yield sum(len(batch.boxes) for batch in loader)
 
@@ -116,6 +118,9 @@ def peer_epochs(source: Path, recipe: str, cached: bool):
 
     import feed_peers
 
+    # Keep freed memory, which the Loader brings about without these settings.
+    ctypes.CDLL(None).mallopt(-3, 32 << 20)
+    ctypes.CDLL(None).mallopt(-1, 64 << 20)
     data = feed_peers.Pictures(source, feed_peers.TRANSFORMS["albumentations", recipe](), cached)
 
     def make(first: int) -> int:
@@ -146,9 +151,9 @@ def serve(source: str, seconds: str, *contenders: str) -> None:
     cv2.setNumThreads(0)
     meter, found = Meter(os.environ["LD_PRELOAD"]), []
     os.chdir(Path(os.environ["LD_PRELOAD"]).parent)
-    for who, recipe, kind in map(str.split, contenders):
+    for who, recipe, kind, *batch in map(str.split, contenders):
         epochs = our_epochs if who == "visionmill" else peer_epochs
-        feed = epochs(Path(source), recipe, kind == "cached")
+        feed = epochs(Path(source), recipe, kind == "cached", *map(int, batch))
         found.append(per_sample(meter, feed, float(seconds)))
     print(json.dumps(found))
 
@@ -157,7 +162,7 @@ def measure(bench: Bench) -> Section:
     library = bench.scratch / "meter.so"
     compiler = ["cc", "-O2", "-shared", "-fPIC", "-xc", "-", "-o", library, "-ldl"]
     subprocess.run(compiler, input=METER, text=True, check=True)
-    command = [sys.executable, __file__, "--serve", bench.coco128, bench.size(0, 2.5, 10)]
+    command = [sys.executable, __file__, "--serve", bench.coco128, bench.size(0, 2, 10)]
     first = next(iter(ROWS))
     plain = f"{first}, without the kernel"
     found = {}
@@ -175,8 +180,9 @@ def measure(bench: Bench) -> Section:
         CPU clock is read whenever it takes or drops the GIL, the consumer's too. Albumentations
         runs on as many threads, and its figures leave out collating."""
     verdict = f"""So threads can give at most {cap[first]} cached `detect` samples a second, which
-        takes about {found[first][2] / found[first][0]:.0f} cores. Passing the GIL between them
-        lowers that. Process workers have no such cap."""
+        takes about {found[first][2] / found[first][0]:.0f} cores. A batch is shared out among the
+        threads, and fewer rows each cost more: with one, the cap is {cap[ROW_A_THREAD]}. Passing
+        the GIL between threads lowers both. Process workers have no such cap."""
     name = "Python's share of a cached `detect` sample, GIL held"
     target = Target(name, GOAL, held[first], " µs", is_ceiling=True, without_kernel=held[plain])
     return Section([method, table(head, cells), verdict], [target])
