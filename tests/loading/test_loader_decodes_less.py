@@ -16,6 +16,7 @@ from visionmill._augment.sources import Deferred
 from visionmill._augment.stopwatch import Stopwatch
 from visionmill._codecs import jpeg_native
 from visionmill._codecs.pictures import EncodedPicture
+from visionmill._loading import memory_cache
 
 needs_the_decoder = pytest.mark.skipif(not jpeg_native.is_here(), reason="needs the C library")
 
@@ -113,6 +114,16 @@ def test_batches_are_those_of_whole_pictures(kinds, name, monkeypatch):
     loader = vm.Loader(kinds, recipe, 4, seed=3, cache=None)
     assert [rows_of(loader) for _ in range(3)] == expected
     assert bool(windows) == (jpeg_native.is_here() and name != "yolo")
+
+
+@needs_the_decoder
+def test_pictures_that_a_full_cache_turns_away_are_decoded_in_part(kinds, monkeypatch):
+    recipe, windows = vm.Recipe.named("classify", size=32), []
+    expected = rows_of(vm.Loader(kinds, recipe, 4, seed=3))
+    monkeypatch.setattr(memory_cache, "free_memory", lambda: 0)
+    poisoning(monkeypatch, windows)
+    assert rows_of(vm.Loader(kinds, recipe, 4, seed=3, workers=0)) == expected
+    assert windows
 
 
 @pytest.mark.parametrize("cut", [np.s_[-200:], np.s_[-200:-2], np.s_[-900:-300]])
