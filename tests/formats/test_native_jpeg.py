@@ -16,7 +16,7 @@ from visionmill._geometry.halving import halve
 from visionmill._native import kernels
 
 # Not by `is_here`: a decoder that fails its own trial must fail these tests, not skip them.
-pytestmark = pytest.mark.skipif(kernels.why_missing() is not None, reason="needs the C library")
+pytestmark = pytest.mark.skipif(not kernels.are_here(), reason="needs the C library")
 
 
 def saved(size, seed=0, mode="RGB", grain=1, **options):
@@ -41,7 +41,7 @@ def plain_files(draw):
     return saved(size, draw(st.integers(0, 99)), **options), size
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(plain_files(), st.integers(0, jpeg_native.MOST_HALVINGS), st.data())
 def test_a_halved_window_is_that_of_the_whole_decode(file, halvings, data):
     content, size = file

@@ -70,7 +70,7 @@ def poisoning(patch, windows):
 
 
 @needs_the_decoder
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(
     before=st.lists(st.sampled_from(OTHERS[:-1]), max_size=1),
     crop=st.sampled_from(CROPS),

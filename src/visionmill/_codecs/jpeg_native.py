@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import simplejpeg
 
-from visionmill._native import library
+from visionmill._native import kernels, library
 from visionmill._runtime.arrays import Array, Size
 
 MOST_HALVINGS = 4
@@ -19,7 +19,7 @@ _Window = tuple[int, int, int, int]
 
 
 def is_here() -> bool:
-    return _decoder() is not None
+    return kernels.are_here() and _decoder() is not None
 
 
 def decode(
@@ -30,7 +30,7 @@ def decode(
     halvings: how often the picture is halved, with the bytes of `halving.halve`.
     window: left, top, right and bottom in the halved picture. Other pixels are left undefined.
     """
-    decoder = _decoder()
+    decoder = _decoder() if kernels.are_here() else None
     return None if decoder is None else _decode_with(decoder, content, size, halvings, window)
 
 

@@ -1,10 +1,10 @@
 /* A JPEG's Huffman codes. One look-up takes several coefficients, which is what makes it fast. */
 
 enum {
-    PEEK = 11,    /* bits that a look-up sees */
+    PEEK = 11,           /* bits that a look-up sees */
     MOST_LEAP_BITS = 14, /* three of them and a look-up need no refill */
-    ENDS = 128,   /* added to a step that ends with the block's end code */
-    TOO_LONG = 64, /* a step that no block has room for */
+    ENDS = 128,          /* added to a step that ends with the block's end code */
+    TOO_LONG = 64,       /* a step that no block has room for */
     CHUNK = 16384,
     MOST_MCU_BYTES = 2048, /* 6 blocks of 64 codes of 31 bits, and a word read ahead */
 };
@@ -77,7 +77,7 @@ AVX2 static void prepare_leaps(Codes *codes, int peeked) {
     uint64_t word = (uint64_t)peeked << (64 - PEEK);
     int first = 0;
     codes->passing[peeked] = codes->keeping[peeked] = TOO_LONG << 8;
-    memset(codes->values[peeked], 0, sizeof codes->values[peeked]);
+    int16_t *values = memset(codes->values[peeked], 0, sizeof codes->values[peeked]);
     for (int bits = 0, step = 0, keeps = true; bits < PEEK && step < 32;) {
         int entry = codes->ac.short_codes[word << bits >> (64 - PEEK)];
         int symbol = entry >> 8, size = symbol & 15;
@@ -89,7 +89,7 @@ AVX2 static void prepare_leaps(Codes *codes, int peeked) {
         keeps = keeps && bits <= PEEK && (step >= ENDS || step - first < 4);
         if (keeps) codes->keeping[peeked] = codes->passing[peeked];
         if (keeps && step < ENDS)
-            codes->values[peeked][step - first] = (int16_t)signed_value(word << (bits - size), size);
+            values[step - first] = (int16_t)signed_value(word << (bits - size), size);
     }
     codes->first_steps[peeked] = (uint8_t)(first ? first : 1);
 }

@@ -1,37 +1,5 @@
 /* From a JPEG's coefficients to rows of RGB, with the roundings of libjpeg's accurate methods. */
 
-typedef __m256i Vector;
-typedef struct {
-    Vector low, high;
-} Wide; /* 16 values of 32 bits */
-
-INLINE Vector load(const void *from) { return _mm256_loadu_si256(from); }
-INLINE void store(void *to, Vector values) { _mm256_storeu_si256(to, values); }
-INLINE Vector add(Vector a, Vector b) { return _mm256_add_epi16(a, b); }
-INLINE Vector all(int value) { return _mm256_set1_epi16((short)value); }
-INLINE Vector widened(const uint8_t *from) {
-    return _mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i *)from));
-}
-INLINE Wide paired(Vector a, Vector b) {
-    return (Wide){_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b)};
-}
-INLINE Wide weighed(Wide pairs, int first, int second) {
-    Vector weights = _mm256_set1_epi32((int)((unsigned)second << 16 | (uint16_t)first));
-    return (Wide){_mm256_madd_epi16(pairs.low, weights), _mm256_madd_epi16(pairs.high, weights)};
-}
-INLINE Wide plus(Wide a, Wide b) {
-    return (Wide){_mm256_add_epi32(a.low, b.low), _mm256_add_epi32(a.high, b.high)};
-}
-INLINE Wide minus(Wide a, Wide b) {
-    return (Wide){_mm256_sub_epi32(a.low, b.low), _mm256_sub_epi32(a.high, b.high)};
-}
-INLINE Wide half_of(int shift) {
-    return (Wide){_mm256_set1_epi32(1 << (shift - 1)), _mm256_set1_epi32(1 << (shift - 1))};
-}
-INLINE Vector narrowed(Wide a, int shift) {
-    return _mm256_packs_epi32(_mm256_srai_epi32(a.low, shift), _mm256_srai_epi32(a.high, shift));
-}
-
 /* The inverse DCT of Loeffler, Ligtenberg and Moschytz down each column, in 13-bit fixed point. */
 INLINE void inverse_dct(Vector row[8], int shift) {
     Wide r04 = paired(row[0], row[4]), r26 = paired(row[2], row[6]);
@@ -50,42 +18,6 @@ INLINE void inverse_dct(Vector row[8], int shift) {
     EACH(at, 4) {
         row[at] = narrowed(plus(even[at], odd[at]), shift);
         row[7 - at] = narrowed(minus(even[at], odd[at]), shift);
-    }
-}
-
-INLINE void transpose(Vector row[8]) {
-    EACH(round, 3) {
-        Wide mixed[4];
-        EACH(at, 4) mixed[at] = paired(row[at], row[at + 4]);
-        EACH(at, 4) row[2 * at] = mixed[at].low, row[2 * at + 1] = mixed[at].high;
-    }
-}
-
-/* For each place of a block, its turn in the file. */
-static const uint8_t ZIGZAG[8][8] = {
-    {0, 1, 5, 6, 14, 15, 27, 28},     {2, 4, 7, 13, 16, 26, 29, 42},
-    {3, 8, 12, 17, 25, 30, 41, 43},   {9, 11, 18, 24, 31, 40, 44, 53},
-    {10, 19, 23, 32, 39, 45, 52, 54}, {20, 22, 33, 38, 46, 51, 55, 60},
-    {21, 34, 37, 47, 50, 56, 59, 61}, {35, 36, 48, 49, 57, 58, 62, 63},
-};
-
-INLINE short pick(int turn, int part) {
-    return (short)(turn / 8 == part ? 0x0100 + turn % 8 * 0x0202 : -1);
-}
-
-/* Once the loops are unrolled, all but the shuffles is known to the compiler. */
-INLINE void unzigzag(Vector row[8], const Vector parts[8]) {
-    EACH(y, 8) {
-        const uint8_t *turn = ZIGZAG[y];
-        row[y] = all(0);
-        EACH(part, 8) {
-            bool is_needed = false;
-            EACH(x, 8) is_needed |= turn[x] / 8 == part;
-#define PICKS pick(turn[0], part), pick(turn[1], part), pick(turn[2], part), pick(turn[3], part), \
-              pick(turn[4], part), pick(turn[5], part), pick(turn[6], part), pick(turn[7], part)
-            Vector picked = _mm256_shuffle_epi8(parts[part], _mm256_setr_epi16(PICKS, PICKS));
-            if (is_needed) row[y] = _mm256_or_si256(row[y], picked);
-        }
     }
 }
 
@@ -108,15 +40,18 @@ INLINE bool draw_blocks(
         parts[2 * at + 1] = _mm256_permute2x128_si256(first, second, 0x31);
     }
     EACH(at, 8) store(blocks + 16 * at, all(0));
-    unzigzag(row, parts);
+    reorder(row, parts, ZIGZAG);
     inverse_dct(row, 11);
     EACH(at, 8) sizes = _mm256_or_si256(sizes, _mm256_abs_epi16(row[at]));
     transpose(row);
     inverse_dct(row, 18);
+    /* Each vector is now a column. Their bytes are turned back into rows. */
     Vector bytes[4];
     EACH(at, 4) bytes[at] = _mm256_xor_si256(_mm256_packs_epi16(row[at], row[at + 4]), all(0x8080));
-    Vector a = _mm256_unpacklo_epi8(bytes[0], bytes[2]), b = _mm256_unpackhi_epi8(bytes[0], bytes[2]);
-    Vector c = _mm256_unpacklo_epi8(bytes[1], bytes[3]), d = _mm256_unpackhi_epi8(bytes[1], bytes[3]);
+    Vector a = _mm256_unpacklo_epi8(bytes[0], bytes[2]);
+    Vector b = _mm256_unpackhi_epi8(bytes[0], bytes[2]);
+    Vector c = _mm256_unpacklo_epi8(bytes[1], bytes[3]);
+    Vector d = _mm256_unpackhi_epi8(bytes[1], bytes[3]);
     Vector left[2] = {_mm256_unpacklo_epi8(a, c), _mm256_unpackhi_epi8(a, c)};
     Vector right[2] = {_mm256_unpacklo_epi8(b, d), _mm256_unpackhi_epi8(b, d)};
     EACH(at, 4) {
@@ -157,15 +92,14 @@ INLINE void to_rgb(Vector rgb[3], Vector luma, Vector blue, Vector red) {
     blue = add(blue, all(-128)), red = add(red, all(-128));
     Vector green = narrowed(plus(weighed(paired(blue, red), -22554, 18734), half_of(16)), 16);
     rgb[0] = add(add(luma, red), _mm256_mulhrs_epi16(red, all(13173)));
-    rgb[1] = add(_mm256_sub_epi16(luma, red), green);
+    rgb[1] = add(subtract(luma, red), green);
     rgb[2] = add(add(luma, add(blue, blue)), _mm256_mulhrs_epi16(blue, all(-7471)));
 }
 
 /* 32 pixels, into three rows that lie `stride` apart. */
 INLINE void store_colours(uint8_t *to, size_t stride, Columns luma, Columns blue, Columns red) {
     Vector even[3], odd[3];
-    Vector by_turns = _mm256_broadcastsi128_si256(
-        _mm_setr_epi8(0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15));
+    Vector by_turns = IN_BOTH_HALVES(0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15);
     to_rgb(even, luma.even, blue.even, red.even);
     to_rgb(odd, luma.odd, blue.odd, red.odd);
     EACH(band, 3) {
@@ -175,8 +109,8 @@ INLINE void store_colours(uint8_t *to, size_t stride, Columns luma, Columns blue
 }
 
 INLINE Vector means_of_four(const uint8_t *upper, const uint8_t *lower) {
-    Vector ones = all(0x0101);
-    Vector sums = add(_mm256_maddubs_epi16(load(upper), ones), _mm256_maddubs_epi16(load(lower), ones));
+    Vector sums = _mm256_maddubs_epi16(load(upper), all(0x0101));
+    sums = add(sums, _mm256_maddubs_epi16(load(lower), all(0x0101)));
     return _mm256_srli_epi16(add(sums, all(2)), 2);
 }
 
@@ -199,7 +133,7 @@ INLINE void interleave_32(uint8_t *to, const uint8_t *rows, size_t stride) {
     EACH(part, 3) {
         Vector bytes = all(0);
         EACH(band, 3) {
-            Vector picks = _mm256_setr_epi8(PICK_16(16 * part, band), PICK_16(16 * part, band));
+            Vector picks = IN_BOTH_HALVES(PICK_16(16 * part, band));
             bytes = _mm256_or_si256(bytes, _mm256_shuffle_epi8(load(rows + band * stride), picks));
         }
         _mm_storeu_si128((__m128i *)to + part, _mm256_castsi256_si128(bytes));

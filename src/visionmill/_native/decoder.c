@@ -3,22 +3,16 @@
    Every code of the file is read, in the window or not, so damage is found wherever it lies. A file
    that is damaged or at all unusual is declined, and libjpeg-turbo then has the last word. */
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#ifdef __x86_64__
 #include <stdlib.h>
-#include <string.h>
 
-#if defined(__x86_64__) && defined(__GNUC__)
-#include <immintrin.h>
+#include "vectors.h"
 
-#define AVX2 __attribute__((target("avx2,bmi,bmi2")))
-#define INLINE AVX2 static inline __attribute__((always_inline))
-#define EACH(name, count) _Pragma("GCC unroll 8") for (int name = 0; name < (count); name++)
-
+#include "blocks.h"
 #include "jpeg_header.h"
-#include "jpeg_entropy.h"
-#include "jpeg_pixels.h"
+
+#include "decoder_codes.h"
+#include "decoder_pixels.h"
 
 enum {
     MOST_HALVINGS = 4,
@@ -217,13 +211,12 @@ AVX2 static bool prepare_tables(Decoder *d) {
 }
 
 /* `out` is RGB, for the whole of a `width` x `height` picture that is halved so often. The window
-   is on that, and no more is written than it and a column to its left. 0 if the file is declined. */
+   is on that, and no more is written than it and a column to its left. 0 for a declined file. */
 int vm_decode_jpeg(
     const uint8_t *file, size_t size, uint8_t *out, int width, int height, int halvings,
     int left, int top, int right, int bottom
 ) {
     Header header = {0};
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("bmi2")) return 0;
     if (!read_header(&header, file, file + size)) return 0;
     if (header.width != width || header.height != height) return 0;
     if (halvings < 0 || halvings > MOST_HALVINGS) return 0;
