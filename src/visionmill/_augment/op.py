@@ -102,10 +102,11 @@ class GeometricOp(Op, abstract=True):
 
     def _draw(self, draft: Draft, random: KeyedRandom) -> None:
         size = draft.size
-        draft.add(self._fixed_warp(size) if self._is_fixed else self._warp(size, random))
+        draft.add(self._fixed_warp(id(self), size) if self._is_fixed else self._warp(size, random))
 
     @functools.lru_cache(maxsize=4096)  # noqa: B019 - ops are small
-    def _fixed_warp(self, size: Size) -> Warp:
+    def _fixed_warp(self, identity: int, size: Size) -> Warp:
+        """identity: for the cache's key, since all ops of one type hash alike."""
         return self._warp(size, UNUSED)
 
     def _warp(self, size: Size, random: KeyedRandom) -> Warp:
