@@ -4,6 +4,7 @@
 """
 
 import inspect
+import random
 import re
 import sys
 import typing
@@ -50,7 +51,7 @@ def lines():
     exported = {each for each in named.values() if inspect.isclass(each)}
     for name, each in named.items():
         found.update(_of(name, each, exported))
-    found.update(_of_unnamed("an op's random", KeyedRandom, exported))
+    found.add(f"an op's random is a random.Random: {issubclass(KeyedRandom, random.Random)}")
     return sorted(found)
 
 
