@@ -99,12 +99,12 @@ def test_planes_are_warped_coloured_and_given_noise(sides, matrix, at_end):
         pairs[:, :, ::2], pairs[:, :, 1::2] = each[:-1], each[1:]
     small = (height + 1) // 2, (width + 1) // 2
     planes = [fenced(shape, at_end) for shape in (sides, small, small)]
-    bank = fenced((height * width + kernels.SPARE_NOISE,), True, 3)
+    bank = fenced((height * width,), True, 3)
     colour = 1.1, 0.2, -40, 0.9, 0.3, -20, -0.3, 0.9, 50
     noise = kernels.Noise(bank, [0], height)
     kernels.warp_planes(paired, matrix, frame(width, height), planes, colour, (0, 0, 0), noise)
 
-    grain = bank[: height * width].reshape(sides)
+    grain = bank.reshape(sides)
     due = [1.1 * bilinear(luma, matrix, (width, height))[:, :, 0] + 0.2 * grain - 40]
     halved = np.multiply(matrix, (1, 1, 0.5, 1, 1, 0.5))
     blue, red = bilinear(chroma, halved, small[::-1]).transpose(2, 0, 1)

@@ -10,7 +10,7 @@ from statistics import NormalDist
 import cv2
 import numpy as np
 
-from visionmill._native.kernels import SPARE_NOISE, Noise
+from visionmill._native.kernels import Noise
 from visionmill._runtime.arrays import Array
 from visionmill._runtime.randomness import KeyedRandom, derive_key
 
@@ -71,10 +71,9 @@ def unit_noise(height: int, width: int, seed: int) -> Iterator[tuple[slice, Arra
 
 def _stretches(bank: Array, height: int, width: int, seed: int) -> Iterator[tuple[slice, Array]]:
     """Bands of rows, each with noise from a random place in the bank."""
-    length = max(_BANK_SIZE, 2 * width)
-    if length > _BANK_SIZE:
-        bank = np.resize(bank[:_BANK_SIZE], length)
-    starts, step = _starts(length, height, width, seed)
+    if width > _BANK_SIZE // 2:
+        bank = np.resize(bank, 2 * width)
+    starts, step = _starts(len(bank), height, width, seed)
     for top, start in zip(range(0, height, step), starts, strict=True):
         count = min(step, height - top) * width
         yield slice(top, top + step), bank[start : start + count].reshape(-1, width)
@@ -94,8 +93,7 @@ def _bank_from(quantiles: Array) -> Array:
     """Random picks from a table of 65,536 equally likely values."""
     # Raw Philox output is the same in every NumPy release; its distributions are not.
     bits = np.random.Philox(key=0).random_raw(_BANK_SIZE // 4).astype("<u8", copy=False)
-    parts = [quantiles.take(part) for part in bits.view("<u2").reshape(256, -1)]
-    return np.concatenate([*parts, quantiles[:SPARE_NOISE]])
+    return np.concatenate([quantiles.take(part) for part in bits.view("<u2").reshape(256, -1)])
 
 
 @functools.cache

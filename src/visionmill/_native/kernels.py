@@ -19,7 +19,6 @@ Hsv = tuple[float, float, float]  # degrees up to 60, and the factors of saturat
 
 _SAME_COLOURS: Hsv = (0.0, 1.0, 1.0)
 MOST_CORNERS = 32
-SPARE_NOISE = 7  # bytes that are read past the end of a row's noise
 LONGEST_SIDE = 1 << 14  # so that places fit 16.16 bits
 _MOST_BYTES = 1 << 31
 _TABLE_BYTES = 1 << 13
@@ -113,7 +112,7 @@ def warp_planes(
     """sources: luma and chroma as planes.c wants them. colour: its nine numbers, in its order."""
     (height, width), (bank, starts, rows) = planes[0].shape, noise
     ends = [start + min(rows, height - at * rows) * width for at, start in enumerate(starts)]
-    if len(starts) * rows < height or min(starts) < 0 or max(ends) + SPARE_NOISE > len(bank):
+    if len(starts) * rows < height or min(starts) < 0 or max(ends) > len(bank):
         raise ValueError("the noise does not cover the picture")
     if len(ring) > MOST_CORNERS:
         raise ValueError("the ring has too many corners")

@@ -94,12 +94,11 @@ INLINE uint8_t *padded_row(const Picture *plane, int y, Span span, int64_t fill)
     return row;
 }
 
-/* Up to seven bytes are read past a row's noise. */
 AVX2 void vm_warp_planes(const Variant *job) {
     const int width = (int)job->luma.width;
     Outline outline;
     Sampler luma, chroma;
-    uint8_t runs[2][RUN];
+    uint8_t runs[2][RUN] = {0};
     /* Chroma sits in the middle of each 2 x 2 block, so its coordinates are exactly halved. */
     Affine halved = job->backward;
     halved.c /= 2;
@@ -115,7 +114,8 @@ AVX2 void vm_warp_planes(const Variant *job) {
         for (int x = span.left; x < span.right; x += RUN) {
             int count = run_length(x, span.right);
             locate(&luma, x, y, count);
-            sample_luma(job, &luma, noise + x, runs[0], count);
+            memcpy(runs[1], noise + x, count); /* it is read in whole eights */
+            sample_luma(job, &luma, runs[1], runs[0], count);
             memcpy(row + x, runs[0], count);
         }
         if (y % 2) continue;
