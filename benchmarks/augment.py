@@ -1,4 +1,4 @@
-"""`visionmill augment` beside a tuned Albumentations script and the codec-only floor."""
+"""`visionmill augment` beside a tuned Albumentations script and its codec alone."""
 
 import shutil
 import statistics
@@ -29,18 +29,19 @@ METHOD = f"""Pictures written a second by the whole command, start-up included, 
     workers and 7 variants a source. The peer is `benchmarks/peer_augment.py`: the `default` recipe
     with crop and rotation as one `Affine`, grey noise, simplejpeg and forked workers. It checks
     nothing and keeps no ledger. Tuned further, it gets our `malloc` settings, and is kept from
-    importing torch, which Albumentations does wherever that is installed. The floor
-    decodes each source once, and encodes and writes it 7
-    times unchanged. All write JPEG at quality 95, 4:2:0. Our hue and saturation are a matrix on
-    chroma, where the peer's go through HSV, and our padding stays black, where the peer's gets
-    noise. A 1080p picture is 12 photos of coco128 with their boxes. The slower peer of
-    the first round gets no more."""
+    importing torch, which Albumentations does wherever that is installed. The slower of the two in
+    the first round gets no more. "simplejpeg alone" decodes each source once, and encodes and
+    writes it 7 times unchanged. All write JPEG at quality 95, 4:2:0, with the same tables. The
+    kernel has its own decoder and encoder, with the accurate DCT; simplejpeg, which we use without
+    it, encodes with the fast one. Our hue and saturation are a matrix on chroma, where the peer's
+    go through HSV, and our padding stays black, where the peer's gets noise. A 1080p picture is 12
+    photos of coco128 with their boxes."""
 ON_THE_PROFILE = "Start-up runs on one core while the other waits, so it costs twice its share."
 
 
 def commands(source: Path, out: Path) -> dict[str, list[object]]:
     ours = [*VISIONMILL, "augment", source, out, "--workers", WORKERS]
-    modes = {PEER: "albumentations", STRONGER_PEER: "tuned", "Codec floor": "floor"}
+    modes = {PEER: "albumentations", STRONGER_PEER: "tuned", "simplejpeg alone": "floor"}
     return {OURS: ours, PLAIN: ours} | {
         name: [sys.executable, HERE / "peer_augment.py", mode, source, out, WORKERS]
         for name, mode in modes.items()

@@ -241,7 +241,7 @@ def compare(bench: Bench, data: str, source: Path, rounds: int, seconds: float) 
             title, others = (f"... {OURS[who]}", [""] * 3) if OURS[who] else (row.title, theirs)
             lines.append([title, f"{median[who]:,.0f}", *others, ratio])
         if "floor" in median:
-            floor = ["Reading and decoding whole pictures alone", f"{median['floor']:,.0f}"]
+            floor = ["simplejpeg alone, on whole pictures", f"{median['floor']:,.0f}"]
         if goal := row.goals.get(data):
             ours, plain = ratios["visionmill"].median, ratios["plain"].median
             targets.append(Target(f"{row.title}, {data}", goal, ours, without_kernel=plain))

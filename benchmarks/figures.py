@@ -15,7 +15,7 @@ from pathlib import Path
 import page
 from common import HERE, machine, parser
 
-from visionmill._native.library import why_missing
+from visionmill._native.kernels import why_missing
 
 ROOT = HERE.parent
 SOAK = "watch"
@@ -35,8 +35,8 @@ def run(name: str, data: Path, scale: str, kept: Path) -> bool:
     fresh, log = kept / f"{name}.part", kept / f"{name}.log"
     command = [sys.executable, HERE / f"{name}.py", "--data", data, "--save", fresh]
     command += [] if scale == "usual" else [f"--{scale}"]
-    kernel = f"; no row has the kernel, since {why_missing()}" if why_missing() else ""
-    origin = page.Origin(commit(), str(datetime.date.today()), machine() + kernel, scale)
+    kernel = f"no row has the kernel, since {why_missing()}" if why_missing() else "with the kernel"
+    origin = page.Origin(commit(), str(datetime.date.today()), f"{machine()}; {kernel}", scale)
     print(f"{name}: ", end="", flush=True)
     started = time.monotonic()
     with log.open("w") as text:

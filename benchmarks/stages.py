@@ -21,7 +21,7 @@ START_UP, OTHER = "Start-up", "Plans, labels and other Python"
 # The first pattern that any frame's "file:function" matches names the stage.
 STAGES = {
     START_UP: r"<frozen importlib|/_cli/process\.py:prepare",
-    "Encoding": r"/_codecs/(jpeg|pictures)\w*\.py:_?encode",
+    "Encoding": r"/_codecs/\w+\.py:encode_(?!yaml)",
     "Reading and writing files": r"/_runtime/\w*(storage|local|disk)",
     "Decoding": r"/_codecs/(jpeg|pictures)",
     "Pixels": r"/_native/|/(cpu|direct|planar|hexcone|noise|resample|halving|stacking)\.py",

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from visionmill._formats.base import TRAIN, Entry, Reader
 from visionmill._formats.writing import Writer, Written
+from visionmill._jobs.arguments import raise_first_error
 from visionmill._jobs.output.dataset_files import DatasetFiles
 from visionmill._jobs.output.earlier import EarlierOutputs
 from visionmill._jobs.output.ledger import Ledger, Record
@@ -20,7 +21,8 @@ from visionmill._jobs.output.meanings import Meanings
 from visionmill._jobs.output.production import Production
 from visionmill._jobs.output.receipt import Receipt, Totals
 from visionmill._jobs.output.survey import Surveyor
-from visionmill._runtime.errors import InputError, Problem, warning
+from visionmill._jobs.results import Tally
+from visionmill._runtime.errors import InputError, warning
 from visionmill._runtime.executors import Executor, is_cluster, one_at_a_time
 from visionmill._runtime.lazy import lazy
 from visionmill._runtime.storage import Storage
@@ -29,23 +31,10 @@ _SECONDS_BETWEEN_SEGMENTS = 1.0
 _SAID_ONCE = ("damaged-ledger", "source-moved")
 
 
-@dataclass
-class RunResult:
-    """`processed`, `unchanged`, `skipped`, `pruned` and `pending` count source samples.
-
-    `pending` ones were still to do when the run was stopped. `written` counts the pictures that
-    this run wrote, and `pictures` all that the output holds.
-    """
-
-    processed: int = 0
-    unchanged: int = 0
-    skipped: int = 0
-    pruned: int = 0
-    pending: int = 0
-    written: int = 0
-    pictures: int = 0
-    seconds: float = 0.0
-    problems: list[Problem] = field(default_factory=list)
+@dataclass(kw_only=True)
+class RunResult(Tally):
+    written: int = 0  # pictures that this run wrote
+    pictures: int = 0  # all that the output holds
 
 
 @dataclass
@@ -69,7 +58,7 @@ class Run:
         on_outcome: Callable[[Outcome], None] = lambda outcome: None,
     ) -> RunResult:
         left_out = [problem for problem in reader.problems if problem.severity == "error"]
-        self._stop_if_strict(left_out)
+        raise_first_error(left_out, when=self.strict)
         stamps = reader.stamps()
         receipt = Receipt(reader, stamps, self.production, self.output)
         if not self.verify and (idle := receipt.look_up()):
@@ -85,10 +74,6 @@ class Run:
         result.skipped += len(left_out)
         result.pictures = self.totals.pictures
         return result
-
-    def _stop_if_strict(self, problems: list[Problem]) -> None:
-        for problem in problems if self.strict else ():
-            raise InputError._of(problem)
 
     @lazy
     def ledger(self) -> Ledger:
@@ -197,7 +182,7 @@ class Run:
                         result.skipped += 1
                         finished.append(earlier.take_back(outcome, old))
                     on_outcome(outcome)
-                    self._stop_if_strict([] if record else problems)
+                    raise_first_error(problems, when=self.strict and not record)
                     on_progress(done, total)
                     if self.stop.is_set():
                         break
