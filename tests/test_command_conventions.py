@@ -131,13 +131,53 @@ def test_a_wrong_call_points_to_the_help(call):
     assert status == 2 and "--to" in said and "`visionmill convert --help`" in said
 
 
-# `bench` hands its other keywords to `vm.open`, which raises Python's own TypeError.
-@pytest.mark.parametrize("command", [c for c in COMMANDS if "task" in flags(c) and c != "bench"])
+@pytest.mark.parametrize("command", [c for c in COMMANDS if "task" in flags(c)])
 def test_a_misspelt_keyword_is_named(command, tmp_path):
     paths = [tmp_path / p.name for p in COMMANDS[command] if p.param_type_name == "argument"]
     needed = {"to": "coco"} if command == "convert" else {}
     with pytest.raises(vm.UsageError, match="no argument 'fromat'; did you mean 'format'"):
         getattr(vm, command)(*paths, fromat="coco", **needed)
+
+
+def test_a_misspelt_keyword_is_named_on_the_way_to_npz(tmp_path):
+    with pytest.raises(vm.UsageError, match="no argument 'wrokers'"):
+        vm.convert(tmp_path / "in", tmp_path / "out.npz", to="npz", wrokers=2)
+
+
+@pytest.mark.parametrize("command", [c for c in COMMANDS if "format" in flags(c) and c != "pack"])
+def test_an_opened_dataset_in_place_of_its_path_is_explained(command, tmp_path):
+    data = vm.open(dataset(tmp_path / "in"))
+    names = [p.name for p in COMMANDS[command] if p.param_type_name == "argument"]
+    given = [data if n in ("src", "data", "scenes", "truth") else tmp_path / n for n in names]
+    needed = {"to": "coco"} if command == "convert" else {}
+    with pytest.raises(vm.UsageError, match=f"{command} takes a path, not a Dataset"):
+        getattr(vm, command)(*given, **needed)
+
+
+@pytest.mark.parametrize("cache", ["auto", None])
+def test_bench_tells_its_progress(cache, tmp_path):
+    told = []
+    vm.bench(
+        dataset(tmp_path), size=32, batch_size=1, seconds=0.02, cache=cache,
+        on_progress=lambda *step: told.append(step),
+    )  # fmt: skip
+    assert told == sorted(set(told)) and (told[0], told[-1]) == ((0, 100), (100, 100))
+
+
+def test_evaluate_tells_its_progress_through_pairs(shared):
+    told, folder = [], shared / "flow/middlebury-rubberwhale"
+    vm.evaluate(folder, folder, on_progress=lambda *step: told.append(step))
+    assert told == [(0, 1), (1, 1)]
+
+
+@pytest.mark.parametrize("model", ["owner/name", "model.onnx"])
+def test_a_missing_extra_says_what_needs_it(model, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, {"model.onnx": b"\x08\x08"})
+    for package in ("transformers", "onnxruntime"):
+        monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(vm.UsageError, match=r"(Hugging Face|ONNX) model needs .*pip install"):
+        vm.predict(model, dataset(tmp_path / "in"), "out")
 
 
 def test_classes_are_a_list_or_a_file_in_every_command(call, tmp_path):

@@ -45,6 +45,39 @@ def test_examples_run(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+def test_the_op_and_the_format_that_the_architecture_page_adds_work(tmp_path):
+    """In a process of its own, since both are registered for good."""
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    op, format = re.findall(r"(?ms)^```py\n(.*?)^```", page)
+    row = re.search(r'Add `(".*?)` to `_FORMATS`', page)[1]
+    (tmp_path / "boxlist.py").write_text(format)
+    script = f"""
+import numpy as np
+import visionmill as vm
+from visionmill import _formats
+from visionmill._augment.ops import tone
+from visionmill._formats import registry
+
+exec({op!r}, vars(tone))
+_formats.__path__.append(".")
+registry._FORMATS.update({{{row}}})
+
+source = vm.open(vm.demo().source, split="val")
+vm.augment("visionmill-demo/source", "out", n=1, to="boxlist", recipe=vm.Recipe([tone.Floor(level=0.5)]))
+made = vm.open("out", split="val")
+assert (made.format, len(made)) == ("boxlist", len(source))
+for ours, theirs in zip(made, source):
+    assert np.allclose(ours.instances.boxes, theirs.instances.boxes, atol=0.01)
+    names = [[data.classes[c] for c in s.instances.classes] for data, s in ((made, ours), (source, theirs))]
+    assert names[0] == names[1]
+assert vm.Recipe([tone.Floor(level=0.5)])(source[0]).image.min() == 127 > source[0].image.min()
+"""  # noqa: E501
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
 def prose_of(page):
     return re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
 

@@ -68,7 +68,12 @@ _RUNNING = {
     "strict": (bool, False, None, "Stop at the first bad file."),
     "prune": (bool, False, None, "Remove outputs whose source is gone."),
     "workers": (int, None, "N", _WORKERS),
-    "executor": (str, "auto", "auto|threads|ray", "Where the work runs."),
+    "executor": (
+        str,
+        "auto",
+        "auto|threads|ray",
+        "Where the work runs; auto takes processes if it can.",
+    ),
     "address": (str, None, "HOST:PORT", "A Ray cluster; by default a local Ray starts."),
 }
 _READING = {

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from visionmill._formats.base import Entry, Reader, Reading, ReadOptions
-from visionmill._formats.dataset import no_such_split
+from visionmill._formats.dataset import Dataset, no_such_split
 from visionmill._formats.splits import split_of_name
 from visionmill._runtime.errors import InputError, Problem, UsageError, suggest
 from visionmill._runtime.executors import Executor, make_executor
@@ -41,6 +41,24 @@ def read_options(job: Callable[..., object], reading: Reading, **more: Any) -> R
         valid = {*inspect.signature(job).parameters, *Reading.__optional_keys__} - {"reading"}
         raise UsageError(f"{job.__name__} has no argument '{name}'; {suggest(name, valid)}")
     return ReadOptions(**reading, **more)
+
+
+def require_paths(job: Callable[..., object], *sources: object) -> None:
+    """What `vm.open` gives is easily taken for a source."""
+    for source in sources:
+        if not isinstance(source, (str, os.PathLike)):
+            raise UsageError(
+                f"{job.__name__} takes a path, not a {type(source).__name__}; "
+                "give it the folder or file, as you would give vm.open"
+            )
+
+
+def paths_of(job: Callable[..., object], given: Path | Iterable[Path]) -> list[Path]:
+    """One source, or several."""
+    is_one = isinstance(given, (str, os.PathLike, Dataset)) or not isinstance(given, Iterable)
+    sources: list[Any] = [given] if is_one else list(given)  # type: ignore[arg-type]
+    require_paths(job, *sources)
+    return sources
 
 
 def entries_of_split(reader: Reader, split: str | None) -> Sequence[Entry]:

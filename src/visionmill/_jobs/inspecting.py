@@ -14,7 +14,7 @@ from visionmill._formats.dataset import reader_of, require_samples
 from visionmill._formats.source import open_source
 from visionmill._formats.splits import in_usual_order
 from visionmill._formats.windows import is_windows
-from visionmill._jobs.arguments import OnProgress, read_options
+from visionmill._jobs.arguments import OnProgress, read_options, require_paths
 from visionmill._model.sample import Sample
 from visionmill._runtime.errors import InputError, Problem
 from visionmill._runtime.executors import InChunks, make_executor
@@ -73,6 +73,7 @@ def inspect(
     **reading: Unpack[Reading],
 ) -> InspectResult:
     """Count a dataset's samples and objects. Pictures are not decoded."""
+    require_paths(inspect, src)
     source = open_source(os.fspath(src), read_options(inspect, reading))
     if is_windows(source):
         from visionmill._jobs.windows.inspecting import inspect_windows

@@ -16,7 +16,7 @@ from visionmill._formats.dataset import reader_of, require_pictures
 from visionmill._formats.source import open_source
 from visionmill._formats.window_arrays import is_window_arrays
 from visionmill._formats.windows import is_windows
-from visionmill._jobs.arguments import entries_of_split, read_options
+from visionmill._jobs.arguments import entries_of_split, read_options, require_paths
 from visionmill._jobs.output.making import NotedPartners
 from visionmill._jobs.pairs.recipes import fitted, fitted_name
 from visionmill._model.drawing import write_text
@@ -53,6 +53,7 @@ def preview(
     `out` is a picture file, or a folder to put preview.jpg in. Rows are spread over `split`,
     or else over the training pictures.
     """
+    require_paths(preview, src)
     chosen_recipe = resolve(recipe, size)
     n, samples = whole_number("n", n, 0, 31), whole_number("samples", samples, 1, 64)
     source = open_source(os.fspath(src), read_options(preview, reading))

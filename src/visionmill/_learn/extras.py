@@ -14,12 +14,13 @@ _QUIET = {
     "predict": ["ORT_DISABLE_TELEMETRY"],
     "hf": ["HF_HUB_DISABLE_TELEMETRY", "DISABLE_SAFETENSORS_CONVERSION"],
 }
+_PURPOSES = {"predict": "an ONNX model", "hf": "a Hugging Face model"}
 
 
 def optional_package(name: str, extra: str) -> Any:
     for variable in _QUIET[extra]:
         os.environ.setdefault(variable, "1")
-    return import_extra(name, extra, "this")
+    return import_extra(name, extra, _PURPOSES[extra])
 
 
 def is_hub_name(model: str) -> bool:

@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 import visionmill as vm
-from visionmill._cli import process, report
+from visionmill._cli import process, progress, report
 from visionmill._cli.options import (
     RUNNING,
     Backend,
@@ -45,20 +45,22 @@ def bench(
 ) -> int:
     """Time the training feed on a dataset, and say what to change."""
     process.prepare(plugins)
-    result = vm.bench(
-        src,
-        recipe=recipe,
-        size=size,
-        split=split,
-        batch_size=batch_size,
-        workers=workers,
-        executor=executor,  # type: ignore[arg-type]
-        cache=None if cache == "none" else cache,  # type: ignore[arg-type]
-        seconds=seconds,
-        backend=backend,  # type: ignore[arg-type]
-        device=device,
-        **shared,
-    )
+    with progress.bar() as on_progress:
+        result = vm.bench(
+            src,
+            recipe=recipe,
+            size=size,
+            split=split,
+            batch_size=batch_size,
+            workers=workers,
+            executor=executor,  # type: ignore[arg-type]
+            cache=None if cache == "none" else cache,  # type: ignore[arg-type]
+            seconds=seconds,
+            backend=backend,  # type: ignore[arg-type]
+            device=device,
+            on_progress=on_progress,
+            **shared,
+        )
     return report.finish(result, _summary(result), json, is_answer=True)
 
 

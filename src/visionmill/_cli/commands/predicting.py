@@ -112,10 +112,12 @@ def evaluate(
 ) -> int:
     """Score predictions: mAP for boxes, EPE for flow."""
     process.prepare()
-    result = vm.evaluate(
-        truth, predictions, split=split, score=score, max_detections=max_detections, scene=scene,
-        labels_crs=labels_crs, class_property=class_property, layer=layer, **shared,
-    )  # fmt: skip
+    with progress.bar("pairs") as on_progress:
+        result = vm.evaluate(
+            truth, predictions, split=split, score=score, max_detections=max_detections,
+            scene=scene, labels_crs=labels_crs, class_property=class_property, layer=layer,
+            on_progress=on_progress, **shared,
+        )  # fmt: skip
     if result.map is None:
         return report.finish(result, _table_of_links(result.links), json, is_answer=True)
     rows = [

@@ -18,7 +18,7 @@ from visionmill._formats.base import Reader, Reading, ReadOptions
 from visionmill._formats.dataset import holds_pairs, open_reader, require_pictures
 from visionmill._formats.reading.label_copies import LabelCopies
 from visionmill._formats.registry import format_name
-from visionmill._jobs.arguments import OnProgress, Path, read_options
+from visionmill._jobs.arguments import OnProgress, Path, read_options, require_paths
 from visionmill._jobs.augment.remarks import remarks
 from visionmill._jobs.augment.variants import Settings
 from visionmill._jobs.augment.watch import Watcher
@@ -77,6 +77,7 @@ def augment(
     on_pass: with `watch`, called after each look at the source, with what that look did.
     """
     started = time.perf_counter()
+    require_paths(augment, src)
     if (backend, device, executor) == ("auto", None, "ray"):
         backend = "cpu"
     settings = Settings(

@@ -11,7 +11,7 @@ from typing import Unpack, cast
 from visionmill._formats.base import Reader, Reading
 from visionmill._formats.dataset import holds_pairs, open_reader, require_samples
 from visionmill._formats.splits import in_usual_order
-from visionmill._jobs.arguments import OnProgress, read_options
+from visionmill._jobs.arguments import OnProgress, read_options, require_paths
 from visionmill._jobs.check import files
 from visionmill._jobs.check.labels import LabelExaminer
 from visionmill._jobs.check.page import page
@@ -68,6 +68,7 @@ def check(
     csv: a .csv file to write, with a row for each problem.
     group, group_by_folder, ignore_relations: what must lie in one split, as in `split`.
     """
+    require_paths(check, src)
     own, workforce = OwnGroups(group, group_by_folder), make_executor(executor, workers, address)
     ignored = ignored_relations(ignore_relations)
     reader = open_reader(src, read_options(check, reading), takes_pairs=True)

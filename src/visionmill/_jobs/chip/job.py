@@ -13,7 +13,13 @@ import numpy as np
 from visionmill._formats.base import Catalogue, Reading
 from visionmill._formats.registry import format_name, make_writer
 from visionmill._formats.writing import Target
-from visionmill._jobs.arguments import Controls, OnProgress, raise_first_error, read_options
+from visionmill._jobs.arguments import (
+    Controls,
+    OnProgress,
+    paths_of,
+    raise_first_error,
+    read_options,
+)
 from visionmill._jobs.chip.choosing import Stopped
 from visionmill._jobs.chip.classes import settle_classes
 from visionmill._jobs.chip.depth import needs_statistics, picture_extension
@@ -104,6 +110,7 @@ def chip(
     negatives: chips without a label for each one with; by default all, or 1 for random windows.
     """
     started, to, stop = time.perf_counter(), format_name(to), stop or threading.Event()
+    scenes = paths_of(chip, scenes)
     cutting = Cutting(
         size, stride, windows, per_object, negatives, min_visible, val_share, block, seed
     )

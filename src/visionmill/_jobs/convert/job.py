@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ from visionmill._formats.base import Reading
 from visionmill._formats.dataset import open_reader, require_samples
 from visionmill._formats.reading.label_copies import LabelCopies
 from visionmill._formats.registry import format_name
-from visionmill._jobs.arguments import Controls, OnProgress, Path, read_options
+from visionmill._jobs.arguments import Controls, OnProgress, Path, paths_of, read_options
 from visionmill._jobs.convert.classes import ClassChanges
 from visionmill._jobs.convert.copying import Copying, write_dataset
 from visionmill._jobs.results import DatasetResult
@@ -53,7 +52,10 @@ def convert(
     shards, gzip: for TFRecord, the files per split, and whether they are compressed.
     """
     started = time.perf_counter()
-    sources = [src] if isinstance(src, (str, os.PathLike)) else list(src)
+    sources, options = (
+        paths_of(convert, src),
+        read_options(convert, reading, copies=LabelCopies(out)),
+    )
     if not sources or isinstance(drop, str) or isinstance(classes, str):
         raise UsageError("give at least one source, and lists of names for drop and classes")
     if window_arrays.is_named(to):
@@ -62,7 +64,7 @@ def convert(
         if rename or drop or classes or gzip or shards != 1:
             raise UsageError("--to npz has no classes, shards or gzip; leave those options out")
         return convert_to_arrays(sources, out, stop, on_progress)
-    to, options = format_name(to), read_options(convert, reading, copies=LabelCopies(out))
+    to = format_name(to)
     if to != "tfrecord" and (gzip or shards != 1):
         raise UsageError("shards and gzip are for --to tfrecord")
     readers = [open_reader(source, options) for source in sources]

@@ -9,7 +9,7 @@ from typing import Unpack
 
 from visionmill._formats.base import Reader, Reading, ReadOptions
 from visionmill._formats.dataset import holds_pairs, open_reader, require_samples
-from visionmill._jobs.arguments import entries_of_split, read_options
+from visionmill._jobs.arguments import OnProgress, entries_of_split, read_options, require_paths
 from visionmill._jobs.evaluate.scores import EvaluateResult, scores_of
 from visionmill._jobs.pairs.scoring import PairScores, score_file, score_pairs
 from visionmill._learn.comparing.datasets import join_datasets
@@ -36,6 +36,7 @@ def evaluate(
     labels_crs: str | None = None,
     class_property: str | None = None,
     layer: str | None = None,
+    on_progress: OnProgress | None = None,
     **reading: Unpack[Reading],
 ) -> EvaluateResult | PairScores:
     """Score predicted boxes against true ones: two datasets, or two map files of one scene.
@@ -47,7 +48,9 @@ def evaluate(
     max_detections: per class and picture; 0 for all. It is 100, but all for a single picture.
     scene: compare in this scene's pixels, and only within it.
     labels_crs, class_property, layer, and the keywords of `vm.open`: how to read the truth.
+    on_progress: for pairs, called with (pairs done, pairs).
     """
+    require_paths(evaluate, truth, predictions)
     require_share("score", score)
     options = read_options(evaluate, reading)
     problems: list[Problem] = []
@@ -65,7 +68,7 @@ def evaluate(
         if holds_pairs(ours):
             if for_boxes:
                 raise UsageError("of the options, only split and format go with pairs")
-            return score_pairs(ours, predictions, split)
+            return score_pairs(ours, predictions, split, on_progress)
     theirs = _open_predictions(predictions)
     problems += [*ours.problems, *(p for p in theirs.problems if p.severity == "error")]
     if isinstance(ours, Vectors) or isinstance(theirs, Vectors):

@@ -15,7 +15,7 @@ from visionmill._formats.base import Reader
 from visionmill._formats.pairs.pair import VISIBLE_ONLY, Pair
 from visionmill._formats.pairs.reader import PairReader, entry_of
 from visionmill._geometry.clouds import scene_flow
-from visionmill._jobs.arguments import entries_of_split
+from visionmill._jobs.arguments import OnProgress, entries_of_split
 from visionmill._jobs.pairs.predictions import Predictions
 from visionmill._learn.motion_errors import are_outliers, distances
 from visionmill._model.links import Link
@@ -72,7 +72,9 @@ class _Tally(NamedTuple):
         return LinkScore(epe, rate, self.pixels, self.predicted)
 
 
-def score_pairs(truth: Reader, path: str | os.PathLike[str], split: str | None) -> PairScores:
+def score_pairs(
+    truth: Reader, path: str | os.PathLike[str], split: str | None, on_progress: OnProgress | None
+) -> PairScores:
     address = truth.storage.address()
     if not isinstance(truth, PairReader):
         raise UsageError(
@@ -91,7 +93,11 @@ def score_pairs(truth: Reader, path: str | os.PathLike[str], split: str | None) 
     links = sorted({link for _, link in predictions.found})
     work = functools.partial(_tallies_or_fault, truth, predictions, links)
     problems, tallies = list(truth.problems), {}
-    for pair, found in zip(pairs, make_executor("auto", None).map(work, pairs), strict=True):
+    tell = on_progress or (lambda done, total: None)
+    tell(0, len(pairs))
+    results = make_executor("auto", None).map(work, pairs)
+    for done, (pair, found) in enumerate(zip(pairs, results, strict=True), 1):
+        tell(done, len(pairs))
         if isinstance(found, Problem):
             problems.append(found)
         else:

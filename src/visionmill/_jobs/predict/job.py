@@ -16,7 +16,13 @@ from visionmill._formats.base import Catalogue, Reader, Reading
 from visionmill._formats.dataset import open_reader, require_pictures
 from visionmill._formats.reading.label_copies import LabelCopies
 from visionmill._formats.registry import format_name
-from visionmill._jobs.arguments import Controls, OnProgress, entries_of_split, read_options
+from visionmill._jobs.arguments import (
+    Controls,
+    OnProgress,
+    entries_of_split,
+    read_options,
+    require_paths,
+)
 from visionmill._jobs.convert.copying import Copying
 from visionmill._jobs.placement import check_apart
 from visionmill._jobs.predict.maps import MAP_FORMATS, encode_map, map_crs, refuse_foreign_map
@@ -86,6 +92,7 @@ def predict(
     executor, address, workers: `ray` shares the work out. Otherwise the model has all the cores.
     """
     started = time.perf_counter()
+    require_paths(predict, src)
     options = SceneOptions(size, stride, merge, bands, gsd, statistics, overview, keep_crs or None)
     format = _format_of(os.fspath(out), to)
     opening = read_options(predict, reading, copies=LabelCopies(out))

@@ -14,7 +14,13 @@ from visionmill._formats.dataset import open_reader, require_samples
 from visionmill._formats.registry import can_write, format_name
 from visionmill._formats.source import open_source
 from visionmill._formats.windows import is_windows
-from visionmill._jobs.arguments import Controls, OnProgress, raise_first_error, read_options
+from visionmill._jobs.arguments import (
+    Controls,
+    OnProgress,
+    raise_first_error,
+    read_options,
+    require_paths,
+)
 from visionmill._jobs.convert.copying import Copying, write_dataset
 from visionmill._jobs.grouping.groups import OwnGroups, ignored_relations, relate
 from visionmill._jobs.grouping.looking import Look, look_at_all
@@ -78,6 +84,7 @@ def split(
     }
     stop = stop or threading.Event()
     controls = Controls(strict, prune, workers, executor, address, stop, on_progress)
+    require_paths(split, src)
     options, workforce = read_options(split, reading), controls.workforce()
     if is_windows(source := open_source(os.fspath(src), options)):
         from visionmill._formats.windows.dataset import WindowsDataset

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from visionmill._augment.recipe import Recipe
 from visionmill._formats.base import Reading
-from visionmill._jobs.arguments import OnProgress, read_options
+from visionmill._jobs.arguments import OnProgress, read_options, require_paths
 from visionmill._jobs.train.packages import require_packages
 from visionmill._jobs.train.result import TrainResult
 from visionmill._learn.tools.config import Overrides
@@ -62,6 +62,7 @@ def train(
     on_waiting: after each step, gets the share of the time that was spent waiting for data.
     """
     started = time.perf_counter()
+    require_paths(train, data)
     flags: dict[str, object] = {
         "epochs": epochs, "size": size, "model": model, "batch_size": batch_size, "seed": seed,
         "device": device, "workers": workers,

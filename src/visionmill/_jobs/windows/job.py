@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from visionmill._formats.base import ReadOptions
 from visionmill._formats.windows import is_windows
 from visionmill._formats.windows.writing import claimed
-from visionmill._jobs.arguments import OnProgress, raise_first_error
+from visionmill._jobs.arguments import OnProgress, raise_first_error, require_paths
 from visionmill._jobs.placement import keep_apart
 from visionmill._jobs.windows.detecting import Model
 from visionmill._jobs.windows.pieces import NOTES
@@ -110,6 +110,7 @@ def windows(
         float(nms),
         tuple(str(name).strip() for name in names) if names else None,
     )
+    require_paths(windows, src)
     import_extra("pyarrow", "video", "`windows`")
     make_executor(executor, workers, address)  # so that a wrong call is refused first
     source, output = open_clips(os.fspath(src), ReadOptions(format=format)), open_storage(out)
