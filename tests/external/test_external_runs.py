@@ -91,7 +91,7 @@ def test_a_whole_run(project, capfd, monkeypatch):
         evaluate_environment=["CUDA_VISIBLE_DEVICES=", f"PYTHONPATH={foreign}"],
     )
     result = project.train(steps=100)
-    assert (result.step, result.checkpoint) == (100, f"{project.run}/train/model.ckpt-100")
+    assert (result.steps, result.checkpoint) == (100, f"{project.run}/train/model.ckpt-100")
     assert Path(result.model).read_text() == "weights of 100" and kinds(result) == ["no-metrics"]
     assert "dog" in Path(result.model).with_name("label-map.pbtxt").read_text()
     note = project.note("train")
@@ -110,7 +110,7 @@ def test_a_whole_run(project, capfd, monkeypatch):
 def test_the_command_prints_one_object_and_fails_with_its_child(project):
     call = ["train", project.data, project.run, "--external", project.write().file]
     status, printed = run_json(*call, "--set", "export=[]")
-    assert (status, printed["step"], printed["model"], printed["metrics"]) == (0, 100, None, {})
+    assert (status, printed["steps"], printed["model"], printed["metrics"]) == (0, 100, None, {})
     project.write(["status=3"])
     status, printed = run_json(*call)
     assert (status, printed["problems"][0]["kind"]) == (2, "child-failed")
@@ -124,7 +124,7 @@ def test_the_real_raccoon_package_and_config(project, shared):
     project.write(["steps=$steps"], export=None)
     config = raccoon / "ssd_mobilenet_v1_pets.config"
     result = project.train(overrides=[f"pipeline={config}"], steps=5, console=False)
-    assert (result.step, result.model, kinds(result)) == (5, None, ["no-split"])
+    assert (result.steps, result.model, kinds(result)) == (5, None, ["no-split"])
     assert project.note("train")["sizes"] == [[4, 1], [2464963], [34], [2464963], [34]]
     assert "num_steps" not in (project.run / "pipeline.config").read_text()
 

@@ -125,5 +125,5 @@ def test_a_run_mails_how_it_ended_and_outlives_its_server(project, capfd):  # no
     (_, finished), (_, failed) = inbox.mails
     assert "Training finished" in finished["Subject"] and "Step 100" in finished.get_content()
     assert "Training failed" in failed["Subject"] and "status 4" in failed.get_content()
-    assert project.write(mail=mail, export=None).train().step == 100
+    assert project.write(mail=mail, export=None).train().steps == 100
     assert "The mail was not sent" in capfd.readouterr().err

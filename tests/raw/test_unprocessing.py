@@ -105,6 +105,19 @@ def test_real_photos_come_back_at_40_db(shared):
         assert psnr(vm.develop(raw).image[unclipped], photo.image[unclipped]) >= 40
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("pattern", "median", "worst"), [(None, 80, 80), ("RGGB", 35, 20)])
+def test_the_round_trip_of_all_of_coco128(pattern, median, worst, shared):
+    """With -s it prints the figures of docs/reference/raw.md."""
+    found = []
+    for seed, photo in enumerate(vm.open(shared / "detection/coco128")):
+        back = vm.develop(run(photo, ops.Unprocess(pattern=pattern), seed=seed)).image
+        found.append(psnr(back, photo.image[: back.shape[0], : back.shape[1]]))
+    good = sum(each >= 40 for each in found)
+    print(f"{pattern}: median {np.median(found):.1f} dB, worst {min(found):.1f}, {good} at 40")
+    assert np.median(found) >= median and min(found) >= worst
+
+
 def test_a_mosaic_is_developed_better_than_by_opencv(shared):
     photo = vm.open(shared / "detection/coco128")[0]
     raw = run(photo, ops.Unprocess(pattern="RGGB"))

@@ -61,7 +61,8 @@ def train(
                 raise
             return report.fail(error, as_json=False)
     if external:
-        summary = f"Trained to step {result.step}; the model is {result.model or result.checkpoint}"
+        model = result.model or result.checkpoint
+        summary = f"{run} is at step {result.steps}. Its model is {model}"
         return report.finish(result, summary, json)
     if not is_first:
         return process.INTERRUPTED if result.pending else 0

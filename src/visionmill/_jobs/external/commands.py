@@ -30,7 +30,7 @@ _FETCHED_CHECKPOINTS = 5  # as many as TensorFlow keeps; a bucket has all there 
 
 @dataclass(frozen=True)
 class ExternalResult:
-    """checkpoint: the prefix of the highest-numbered one, and `step` its number.
+    """checkpoint: the prefix of the highest-numbered one, and `steps` its number.
 
     model: the exported frozen graph, or else the export's folder; None without an export command.
     metrics: the scalars of the last evaluation.
@@ -38,7 +38,7 @@ class ExternalResult:
 
     run: str
     checkpoint: str
-    step: int
+    steps: int
     model: str | None
     metrics: dict[str, float]
     problems: list[Problem] = field(default_factory=list)

@@ -61,8 +61,8 @@ def train_external(
             job.prepare(os.fspath(data), pipeline, steps)
             with Children(work.path, work.address, log, console) as children:
                 result = job.run(children, tensorboard)
-        log.info("Finished at step %d", result.step)
-        mail += [f"Step {result.step}: {result.model or result.checkpoint}"]
+        log.info("Finished at step %d", result.steps)
+        mail += [f"Step {result.steps}: {result.model or result.checkpoint}"]
         mail += [f"{name}: {value:.4g}" for name, value in result.metrics.items()]
     return result
 

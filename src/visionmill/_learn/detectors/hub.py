@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,17 @@ from visionmill._runtime.arrays import Array, to_8_bits
 from visionmill._runtime.errors import InputError, UsageError
 
 
+@contextlib.contextmanager
+def _without_load_report(logging: Any) -> Iterator[None]:
+    """It lists harmless extra weights as "UNEXPECTED". The hub's download bars stay."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
 class HubDetector(Detector):
     def __init__(self, name: str, names: Names | None, side: int | None, device: str) -> None:
         transformers = optional_package("transformers", "hf")
@@ -25,9 +37,10 @@ class HubDetector(Detector):
         self.device = "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
         try:
             # Neither the repository's code nor a pickle of its weights is ever run.
-            model = transformers.AutoModelForObjectDetection.from_pretrained(
-                name, trust_remote_code=False, use_safetensors=True
-            )
+            with _without_load_report(transformers.logging):
+                model, loading = transformers.AutoModelForObjectDetection.from_pretrained(
+                    name, trust_remote_code=False, use_safetensors=True, output_loading_info=True
+                )
             self._processor = transformers.AutoImageProcessor.from_pretrained(
                 name, trust_remote_code=False
             )
@@ -37,6 +50,12 @@ class HubDetector(Detector):
                 f"safetensors weights: {str(error).strip().partition(chr(10))[0]}"
             )
             raise InputError(cause, file=name, kind="bad-model") from error
+        if lacking := sorted(dict(model.named_parameters()).keys() & loading["missing_keys"]):
+            cause = (
+                f"it lacks {len(lacking)} of the detector's weights, such as '{lacking[0]}', so "
+                "its answers would be random; give a trained detector, not a backbone"
+            )
+            raise InputError(cause, file=name, kind="bad-model")
         self.bands = getattr(model.config, "num_channels", 3)
         self._resizing = self._sized(side)
         names = names or checked_names(model.config.id2label, name)
