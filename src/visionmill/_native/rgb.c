@@ -14,6 +14,12 @@ typedef struct {
 /* A run has room after it, as vectors of 16 bytes hold 12 of pixels. */
 typedef uint8_t Run[3 * RUN + 8];
 
+/* Not `_mm256_loadu2_m128i`, which gcc lacks before version 10. */
+INLINE Vector load_halves(const uint8_t *low, const uint8_t *high) {
+    Vector first = _mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)low));
+    return _mm256_inserti128_si256(first, _mm_loadu_si128((const __m128i *)high), 1);
+}
+
 INLINE void store_eight(uint8_t *to, Vector twelves) {
     _mm_storeu_si128((__m128i *)to, _mm256_castsi256_si128(twelves));
     _mm_storeu_si128((__m128i *)(to + 12), _mm256_extracti128_si256(twelves, 1));
@@ -68,8 +74,7 @@ INLINE void scale_hsv_signed(const uint8_t *from, uint8_t *to, int count, Hsv hs
     __m256 saturation = _mm256_set1_ps((float)hsv.saturation);
     __m256 value = _mm256_set1_ps((float)hsv.value);
     for (int at = 0; at < count; at += 8) {
-        Vector twelves = _mm256_loadu2_m128i(
-            (const __m128i *)(from + 3 * at + 12), (const __m128i *)(from + 3 * at));
+        Vector twelves = load_halves(from + 3 * at, from + 3 * at + 12);
         __m256 r = band_of(twelves, 0), g = band_of(twelves, 1), b = band_of(twelves, 2);
         __m256 top = _mm256_max_ps(_mm256_max_ps(r, g), b);
         __m256 bottom = _mm256_min_ps(_mm256_min_ps(r, g), b);
@@ -149,8 +154,7 @@ AVX2 void vm_scale_hsv(const Recolouring *job) {
 
 /* The sums of eight pixels' pairs, two in each half. */
 INLINE Vector pair_sums(const uint8_t *from) {
-    Vector twelves = _mm256_loadu2_m128i((const __m128i *)(from + 24), (const __m128i *)from);
-    Vector pairs = _mm256_shuffle_epi8(twelves,
+    Vector pairs = _mm256_shuffle_epi8(load_halves(from, from + 24),
         IN_BOTH_HALVES(0, 3, 1, 4, 2, 5, 6, 9, 7, 10, 8, 11, -1, -1, -1, -1));
     return _mm256_maddubs_epi16(pairs, _mm256_set1_epi8(1));
 }
