@@ -1,5 +1,6 @@
 """An installation with the C library and one without give the same pictures."""
 
+import cv2
 import numpy as np
 import pytest
 from native_support import needs_kernels
@@ -13,6 +14,10 @@ from visionmill._augment.sources import Sources
 
 pytestmark = needs_kernels
 
+# OpenCV 4.10 rounds places to 32nds of a pixel, so it does not see a shift of a hundredth.
+NUDGED = cv2.warpAffine(np.uint8([[0, 255]] * 2), np.array([[1, 0, -0.01], [0, 1, 0]]), (1, 1))
+needs_exact_warps = pytest.mark.skipif(not NUDGED.any(), reason="this OpenCV rounds its places")
+
 RECIPES = {
     **{name: vm.Recipe.named(name) for name in ("detect", "yolo", "classify", "default")},
     "small": vm.Recipe.named("detect", size=96),
@@ -21,6 +26,7 @@ RECIPES = {
 }
 
 
+@needs_exact_warps
 @pytest.mark.parametrize("name", RECIPES)
 def test_real_photos_differ_by_rounding_alone(coco128, name):
     data, recipe = vm.open(coco128), RECIPES[name]
@@ -35,6 +41,7 @@ def test_real_photos_differ_by_rounding_alone(coco128, name):
         assert (native.instances.boxes == plain.instances.boxes).all()
 
 
+@needs_exact_warps
 @pytest.mark.parametrize("size", [(3, 3), (121, 91), (2100, 1600)])
 @pytest.mark.parametrize("fills", [(0, 0), ((200, 30, 90), 255)])
 def test_planes_differ_by_a_level_at_most(size, fills):
@@ -47,6 +54,19 @@ def test_planes_differ_by_a_level_at_most(size, fills):
         plain = PlanarSource(image).render(steps)
     for first, second in zip(native[:3], plain[:3], strict=True):
         assert abs(first.astype(int) - second).max() <= 1
+
+
+def test_the_edges_of_a_strongly_sheared_picture_keep_their_colour():
+    grey = np.full((160, 160, 3), 90, np.uint8)
+    recipe = vm.Recipe(
+        [ops.Resize(size=(4, 160)), ops.Rotate(degrees=(40, 40)), ops.Resize(size=(200, 160))]
+    )
+    steps = planar_steps(recipe.plan(vm.Sample.from_arrays(grey))._track(None))
+    native = PlanarSource(grey).render(steps)
+    with without_kernels():
+        plain = PlanarSource(grey).render(steps)
+    for planes in (native, plain):
+        assert (planes.blue == 128).all() and (planes.red == 128).all()
 
 
 @pytest.mark.parametrize("name", ["detect", "yolo", "classify"])

@@ -106,7 +106,11 @@ def with_rim(pixels: Array) -> Patch:
 def warp_rimmed(patch: Patch, backward: Matrix, out: Array) -> Array:
     """`_warp` for a source from `with_rim`, which needs none of OpenCV's slow edge handling."""
     to_patch = matrices.compose(backward, patch.from_source)
-    return _warp(patch.pixels, to_patch, out.shape[1::-1], out=out, border=cv2.BORDER_CONSTANT)
+    # Chroma is sampled up to a quarter of its own pixel outside the footprint, each way.
+    a, b, _, d, e, *_ = backward
+    stays_on_the_rim = max(abs(a) + abs(b), abs(d) + abs(e)) / 4 <= _RIM - 1
+    border = cv2.BORDER_CONSTANT if stays_on_the_rim else cv2.BORDER_REPLICATE
+    return _warp(patch.pixels, to_patch, out.shape[1::-1], out=out, border=border)
 
 
 def _backward(patch: Patch, forward: Matrix) -> Matrix:
