@@ -25,13 +25,13 @@ def compile_into(folder: Path) -> Path | None:
     if library.exists():
         return library
     partial = library.with_suffix(".partial")
-    compiler = shlex.split(os.environ.get("CC") or "cc")
     try:
         if os.name != "posix":
             raise OSError("it is written for Linux and macOS")
+        compiler = shlex.split(os.environ.get("CC") or "cc")
         subprocess.run([*compiler, *FLAGS, "-o", partial, *sorted(SOURCES.glob("*.c"))], check=True)
         partial.replace(library)
-    except (OSError, subprocess.CalledProcessError) as error:
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
         print(f"visionmill is built without its C library: {error}", file=sys.stderr)
         return None
     for outdated in set(folder.glob("native-*.so")) - {library}:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from visionmill._native import library
+
 PROJECT = Path(__file__).resolve().parents[2]
 
 
@@ -25,8 +27,9 @@ def installed(folder, **settings):
     return wheel.name, json.loads(answer.stdout)
 
 
-def test_without_a_compiler_the_wheel_is_pure_and_works(tmp_path):
-    name, found = installed(tmp_path, CC="no-such-compiler")
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "/home/o'neill/bin/cc"])
+def test_without_a_compiler_the_wheel_is_pure_and_works(tmp_path, compiler):
+    name, found = installed(tmp_path, CC=compiler)
     assert name.endswith("-py3-none-any.whl") and not list(tmp_path.rglob("*.so"))
     assert found["native"] is False and "not built" in found["native_reason"]
     assert not [each for each in found["problems"] if each["severity"] == "error"]
@@ -37,3 +40,11 @@ def test_with_a_compiler_the_wheel_holds_the_library(tmp_path):
     name, found = installed(tmp_path)
     assert not name.endswith("-any.whl") and len(list(tmp_path.rglob("*.so"))) == 1
     assert found["native"] or "AVX2" in found["native_reason"]
+
+
+@pytest.mark.parametrize(("machine", "helps"), [("x86_64", True), ("aarch64", False)])
+def test_a_compiler_is_advised_only_where_it_would_help(monkeypatch, machine, helps):
+    monkeypatch.delenv(library.SWITCH, raising=False)
+    monkeypatch.setattr(library, "file_name", lambda: "missing.so")
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    assert ("gcc" in library._found.__wrapped__()) == helps

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import platform
 import zlib
 from pathlib import Path
 
@@ -37,6 +38,8 @@ def _found() -> ctypes.CDLL | str:
         return f"{SWITCH}=0 turns it off"
     path = FOLDER / file_name()
     if not path.exists():
+        if os.name != "posix" or platform.machine() != "x86_64":
+            return "it was not built, as it is only for x86-64 CPUs on Linux and macOS"
         return "it was not built for this code; install visionmill again with gcc or clang at hand"
     try:
         return ctypes.CDLL(str(path))
