@@ -1,4 +1,4 @@
-"""Calling the pixel kernels. They trust their arguments, so every array is checked here."""
+"""Every call into the C library. It trusts its arguments, so every array is checked here."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from visionmill._native import library
-from visionmill._runtime.arrays import Array
+from visionmill._runtime.arrays import Array, Size
 
 _Ring = Sequence[tuple[float, float]]
 Hsv = tuple[float, float, float]  # degrees up to 60, and the factors of saturation and value
@@ -129,12 +129,21 @@ def warp_planes(
     _loaded().vm_warp_planes(job + _packed(ring))
 
 
+def decode_jpeg(
+    content: bytes, size: Size, halvings: int, window: Sequence[int] | None
+) -> Array | None:
+    """None for a file, size or window that the decoder declines."""
+    width, height = -(-size[0] >> halvings), -(-size[1] >> halvings)
+    out = np.empty((height, width, 3), np.uint8)
+    numbers = *size, halvings, *(window or (0, 0, width, height))
+    is_done = _loaded().vm_decode_jpeg(content, len(content), out.ctypes.data, *numbers)
+    return out if is_done else None
+
+
 def encoder_tables(model: bytes) -> tuple[bytes, Array]:
     """The header of a 4:2:0 JPEG that libjpeg-turbo wrote, and its tables for `encode_planes`."""
     tables = np.zeros(_TABLE_BYTES, np.uint8)
-    sizes = [ctypes.c_size_t(len(each)) for each in (model, tables)]
-    address = ctypes.c_void_p(tables.ctypes.data)
-    length = _loaded().vm_prepare_encoder(model, sizes[0], address, sizes[1])
+    length = _loaded().vm_prepare_encoder(model, len(model), tables.ctypes.data, len(tables))
     if not length:
         raise ValueError("the model is not a baseline JPEG")
     return model[:length], tables
@@ -154,7 +163,12 @@ def encode_planes(planes: Sequence[Array], tables: Array) -> memoryview | None:
 @functools.cache
 def _kernels() -> ctypes.CDLL | None:
     found = library.load()
-    return found if found and hasattr(found, "vm_has_avx2") and found.vm_has_avx2() else None
+    if not (found and hasattr(found, "vm_has_avx2") and found.vm_has_avx2()):
+        return None
+    file_and_result = ctypes.c_char_p, ctypes.c_size_t, ctypes.c_void_p
+    found.vm_decode_jpeg.argtypes = [*file_and_result, *[ctypes.c_int] * 7]
+    found.vm_prepare_encoder.argtypes = [*file_and_result, ctypes.c_size_t]
+    return found
 
 
 def _loaded() -> ctypes.CDLL:
