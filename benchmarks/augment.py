@@ -23,7 +23,7 @@ from common import (
 )
 
 GOALS = {"coco128": 5.0, "1080p": 4.5}
-OURS, PLAIN = "visionmill", "visionmill without the kernel"
+OURS, PLAIN = "visionmill", "visionmill without the C library"
 PEER, STRONGER_PEER = "Albumentations", "Albumentations, tuned further"
 METHOD = f"""Pictures written a second by the whole command, start-up included, with {WORKERS}
     workers and 7 variants a source. The peer is `benchmarks/peer_augment.py`: the `default` recipe
@@ -32,10 +32,10 @@ METHOD = f"""Pictures written a second by the whole command, start-up included, 
     importing torch, which Albumentations does wherever that is installed. The slower of the two in
     the first round gets no more. "simplejpeg alone" decodes each source once, and encodes and
     writes it 7 times unchanged. All write JPEG at quality 95, 4:2:0, with the same tables. The
-    kernel has its own decoder and encoder, with the accurate DCT; simplejpeg, which we use without
-    it, encodes with the fast one. Our hue and saturation are a matrix on chroma, where the peer's
-    go through HSV, and our padding stays black, where the peer's gets noise. A 1080p picture is 12
-    photos of coco128 with their boxes."""
+    C library has its own decoder and encoder, with the accurate DCT; simplejpeg, which we use
+    without it, encodes with the fast one. Our hue and saturation are a matrix on chroma, where the
+    peer's go through HSV, and our padding stays black, where the peer's gets noise. A 1080p picture
+    is 12 photos of coco128 with their boxes."""
 ON_THE_PROFILE = "Start-up runs on one core while the other waits, so it costs twice its share."
 
 
@@ -93,7 +93,7 @@ def measure(bench: Bench) -> Section:
             "Sources, rounds": f"{len(inputs.photos_of(source))}, {rounds}",
             **{runner: f"{rate:,.0f}" for runner, rate in median.items()},
             "Ratio to the faster peer": ours,
-            "The same without the kernel": plain,
+            "The same without the C library": plain,
         }
         goal = GOALS[title]
         targets.append(

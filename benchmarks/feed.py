@@ -45,7 +45,7 @@ PEERS = {
     "ultralytics": "Ultralytics",
 }
 
-OURS = {"visionmill": "", "plain": "without the kernel", "processes": "with process workers"}
+OURS = {"visionmill": "", "plain": "without the C library", "processes": "with process workers"}
 
 
 class Row(NamedTuple):

@@ -1,8 +1,8 @@
 """Run the benchmarks, then write docs/speed.md and the README's table from their results.
 
 Each result is kept in .figures/, so a section can be run again alone, and a stopped run goes on
-with --resume. `watch` takes 20 minutes, and runs only if it is named or with --full. With --quick,
-the page is written into .figures/quick/ and the README is left alone.
+with --resume. `watch` comes last, since it takes 20 minutes and needs no quiet machine. With
+--quick, the page is written into .figures/quick/ and the README is left alone.
 """
 
 import datetime
@@ -35,8 +35,8 @@ def run(name: str, data: Path, scale: str, kept: Path) -> bool:
     fresh, log = kept / f"{name}.part", kept / f"{name}.log"
     command = [sys.executable, HERE / f"{name}.py", "--data", data, "--save", fresh]
     command += [] if scale == "usual" else [f"--{scale}"]
-    kernel = f"no row has the kernel, since {why_missing()}" if why_missing() else "with the kernel"
-    origin = page.Origin(commit(), str(datetime.date.today()), f"{machine()}; {kernel}", scale)
+    native = f"no C library, since {why_missing()}" if why_missing() else "with the C library"
+    origin = page.Origin(commit(), str(datetime.date.today()), f"{machine()}; {native}", scale)
     print(f"{name}: ", end="", flush=True)
     started = time.monotonic()
     with log.open("w") as text:
@@ -65,10 +65,8 @@ def main() -> None:
     kept.mkdir(parents=True, exist_ok=True)
     (ROOT / ".figures/.gitignore").write_text("*\n")
     if why_missing():
-        print(f"warning: the kernel is left out, since {why_missing()}", file=sys.stderr)
-    names = given.only
-    if names is None:
-        names = [name for name in page.HEADINGS if name != SOAK or given.scale != "usual"]
+        print(f"warning: the C library is left out, since {why_missing()}", file=sys.stderr)
+    names = sorted(page.HEADINGS if given.only is None else given.only, key=SOAK.__eq__)
     done = results_in(kept) if given.resume else {}
     failed = [n for n in names if n not in done and not run(n, given.data, given.scale, kept)]
     if results := results_in(kept):

@@ -6,6 +6,7 @@ the clock costs is measured and taken off. It needs Linux, a C compiler and a CP
 """
 
 import ctypes
+import functools
 import itertools
 import json
 import os
@@ -19,9 +20,11 @@ from common import NO_KERNEL, WORKERS, Bench, Section, Target, main, output_of, 
 
 BATCH = 16
 ROW_A_THREAD = "`detect`, cached, one row of a batch to a thread"
+PROCESSES = "`detect`, cached, with process workers: the calling process"
 ROWS = {
     "`detect`, cached": "visionmill detect cached",
     ROW_A_THREAD: f"visionmill detect cached {WORKERS}",
+    PROCESSES: "processes detect cached",
     "`classify`, cached": "visionmill classify cached",
     "`yolo` with mosaic, cached": "visionmill yolo cached",
     "`detect` from JPEG": "visionmill detect jpeg",
@@ -98,7 +101,7 @@ class Meter:
                 raise RuntimeError("the meter cannot see this Python's GIL")
 
 
-def our_epochs(source: Path, recipe: str, cached: bool, batch: int = BATCH):
+def our_epochs(source: Path, recipe: str, cached: bool, batch: int = BATCH, **options):
     """Yields the number of samples after each epoch."""
     import visionmill as vm
 
@@ -108,7 +111,8 @@ def our_epochs(source: Path, recipe: str, cached: bool, batch: int = BATCH):
             Path(f"classes/{number % 10}/{file.name}").write_bytes(file.read_bytes())
         source = Path("classes")
     cache = "memory" if cached else None
-    with vm.Loader(vm.open(source), recipe, batch, workers=WORKERS, cache=cache) as loader:
+    data = vm.open(source)
+    with vm.Loader(data, recipe, batch, workers=WORKERS, cache=cache, **options) as loader:
         while True:
             yield sum(len(batch.boxes) for batch in loader)
 
@@ -152,7 +156,11 @@ def serve(source: str, seconds: str, *contenders: str) -> None:
     meter, found = Meter(os.environ["LD_PRELOAD"]), []
     os.chdir(Path(os.environ["LD_PRELOAD"]).parent)
     for who, recipe, kind, *batch in map(str.split, contenders):
-        epochs = our_epochs if who == "visionmill" else peer_epochs
+        epochs = {
+            "visionmill": our_epochs,
+            "processes": functools.partial(our_epochs, executor="processes"),
+            "albumentations": peer_epochs,
+        }[who]
         feed = epochs(Path(source), recipe, kind == "cached", *map(int, batch))
         found.append(per_sample(meter, feed, float(seconds)))
     print(json.dumps(found))
@@ -164,7 +172,7 @@ def measure(bench: Bench) -> Section:
     subprocess.run(compiler, input=METER, text=True, check=True)
     command = [sys.executable, __file__, "--serve", bench.coco128, bench.size(0, 2, 10)]
     first = next(iter(ROWS))
-    plain = f"{first}, without the kernel"
+    plain = f"{first}, without the C library"
     found = {}
     for rows, env in ((ROWS, {}), ({plain: ROWS[first]}, NO_KERNEL), (PEER_ROWS, {})):
         answer = output_of(*command, *rows.values(), env=env | {"LD_PRELOAD": str(library)})
@@ -182,7 +190,8 @@ def measure(bench: Bench) -> Section:
     verdict = f"""So threads can give at most {cap[first]} cached `detect` samples a second, which
         takes about {found[first][2] / found[first][0]:.0f} cores. A batch is shared out among the
         threads, and fewer rows each cost more: with one, the cap is {cap[ROW_A_THREAD]}. Passing
-        the GIL between threads lowers both. Process workers have no such cap."""
+        the GIL between threads lowers both. [Process workers](loader.md#workers) raise the cap to
+        {cap[PROCESSES]}."""
     name = "Python's share of a cached `detect` sample, GIL held"
     target = Target(name, GOAL, held[first], " µs", is_ceiling=True, without_kernel=held[plain])
     return Section([method, table(head, cells), verdict], [target])
