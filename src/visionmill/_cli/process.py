@@ -12,7 +12,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 
-from visionmill._runtime.allocator import keep_freed_memory
+from visionmill._runtime.allocator import give_back_freed_memory, keep_freed_memory
 from visionmill._runtime.errors import UsageError, VisionmillError, VisionmillWarning
 
 INTERRUPTED = 130
@@ -37,6 +37,12 @@ def prepare(plugins: Sequence[str] | None = None) -> None:
     warnings.filterwarnings("ignore", module="PIL")
     for path in plugins or ():
         _run_plugin(path)
+
+
+def rest() -> None:
+    """Before a wait: free what the settings above let pile up."""
+    gc.collect()
+    give_back_freed_memory()
 
 
 @contextlib.contextmanager

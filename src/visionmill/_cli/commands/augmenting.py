@@ -54,13 +54,19 @@ def augment(
 ) -> int:
     """Write originals and their variants, with labels."""
     process.prepare(plugins)
+    tell = report.PassTeller()
+
+    def after_a_pass(result: object) -> None:
+        tell(result)
+        process.rest()
+
     with progress.stoppable("sources") as hooks:
         if watch:
             report.say(f"Watching {src}; Ctrl-C stops.")
         result = vm.augment(
             src, out, n=n, recipe=recipe, size=size, seed=seed, to=to, quality=quality, npy=npy,
             verify=verify, watch=watch, interval=interval, backend=backend, device=device,
-            on_pass=report.PassTeller(), **hooks, **shared,
+            on_pass=after_a_pass, **hooks, **shared,
         )  # fmt: skip
     held = f"{count(result.samples, 'sample')}, as {result.format}"
     held += f"; this run wrote {result.written:,}" * bool(result.written)
