@@ -24,7 +24,7 @@ def test_a_rerun_writes_nothing_and_new_samples_only_new_shards(packed):
     before = identities(pack)
     assert vm.pack(source, pack).unchanged == 10 and identities(pack) == before
     result = vm.pack(write(source, pair("p3b", seed=30)), pack)
-    assert (result.processed, result.unchanged, result.written) == (1, 10, 1)
+    assert (result.processed, result.unchanged, result.shards_written) == (1, 10, 1)
     assert {item for item in before.items() if "shards" in item[0]} < identities(pack).items()
     assert same(vm.open(pack), vm.open(source))
 
@@ -106,7 +106,7 @@ def test_verify_names_the_sample_and_pack_mends_it(packed):
     with pytest.raises(vm.InputError, match=shard.name):
         vm.open(pack)[0]
     shard.unlink()
-    assert vm.pack(source, pack).written == 1 and not vm.verify(pack).problems
+    assert vm.pack(source, pack).shards_written == 1 and not vm.verify(pack).problems
 
 
 def test_any_damage_gives_our_error_or_the_right_sample(tmp_path):

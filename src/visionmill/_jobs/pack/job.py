@@ -38,11 +38,11 @@ _MOST_SHARD_MEGABYTES = 4000
 
 @dataclass(kw_only=True)
 class PackResult(DatasetResult):
-    """`shards` and `bytes` are of the whole pack. `written` counts the shards of this run."""
+    """`shards` and `bytes` are of the whole pack. `shards_written` are this run's."""
 
     shards: int
     bytes: int
-    written: int
+    shards_written: int
 
 
 def pack(
@@ -126,7 +126,7 @@ def pack(
         skipped=update.skipped + len(left_out),
         pruned=update.pruned if is_done else 0,
         pending=0 if is_done else max(1, len(origin.keys) - done),
-        written=update.written,
+        shards_written=update.written,
         seconds=time.perf_counter() - started,
         problems=[*origin.problems, *shelf.problems, *update.problems],
     )
