@@ -127,11 +127,12 @@ def test_pictures_that_a_full_cache_turns_away_are_decoded_in_part(kinds, monkey
 
 
 @pytest.mark.parametrize("cut", [np.s_[-200:], np.s_[-200:-2], np.s_[-900:-300]])
-def test_damage_outside_the_crop_is_still_an_error(tmp_path, cut):
+@pytest.mark.parametrize("crop", [ops.CenterCrop(size=16), ops.Crop(size=16, x=5000)])
+def test_damage_outside_the_crop_is_still_an_error(tmp_path, cut, crop):
     damaged = bytearray(saved(0))
     del damaged[cut]
     write(tmp_path, {"bad.jpg": bytes(damaged), "good.jpg": saved(1)})
-    data, recipe = vm.open(tmp_path), vm.Recipe([ops.CenterCrop(size=16)])
+    data, recipe = vm.open(tmp_path), vm.Recipe([crop])
     with pytest.raises(vm.InputError, match=r"bad\.jpg.*cut off or damaged"):
         list(vm.Loader(data, recipe, 2, cache=None))
     skipping = vm.Loader(data, recipe, 2, cache=None, skip_bad=True)

@@ -68,7 +68,7 @@ class Deferred(NamedTuple):
 def _part_read_by(chain: Chain) -> tuple[int, Window | None]:
     """How often the source may be halved, and the window of that which is read; None for all."""
     if not chain.support:
-        return 0, (0, 0, 1, 1)  # damage is an error even in a picture that is not seen
+        return 0, (0, 0, 1, 1)  # none of it is seen
     x, y = halvings(chain)
     level = min(x, y, jpeg_native.MOST_HALVINGS)
     if chain.matrix is None or not matrices.is_affine(chain.matrix):

@@ -25,7 +25,6 @@ from visionmill._loading.windows import shown_views
 from visionmill._model.instances import Instances
 from visionmill._model.sample import Encoded, Sample, View
 from visionmill._runtime.arrays import Array, Size, read_only
-from visionmill._runtime.assembling import assembled
 from visionmill._runtime.errors import InputError, RecipeError
 from visionmill._runtime.storage import UNSETTLED
 
@@ -226,7 +225,7 @@ def _halved(image: Array, level: int) -> Array:
 
 def _with_pixels(sample: Sample, pixels: Mapping[str, Array | Encoded]) -> Sample:
     changed = {name: sample.views[name]._with(pixels=each) for name, each in pixels.items()}
-    return assembled(Sample, vars(sample) | {"views": {**sample.views, **changed}})
+    return sample._with(views={**sample.views, **changed})
 
 
 def _for_one_use(held: Sample, trace: Trace) -> Sample:

@@ -11,7 +11,7 @@ import numpy as np
 from visionmill._augment.layers import Layer
 from visionmill._augment.plan import Plan
 from visionmill._augment.recipe import Recipe
-from visionmill._augment.sources import Sources
+from visionmill._augment.sources import Deferred, Sources
 from visionmill._augment.steps import Track
 from visionmill._loading import windows
 from visionmill._loading.batch import Shape
@@ -72,7 +72,11 @@ class Maker:
         try:
             shown = windows.shown_views(sample)
             recipe._check_fit(sample if shown is sample.views else replace(sample, views=shown))
-            return recipe._plan(sources, draw.seed, draw.epoch, draw.variant)
+            plan = recipe._plan(sources, draw.seed, draw.epoch, draw.variant)
+            for name, view in shown.items():
+                if isinstance(view.pixels, Deferred) and not plan._tracks[name].chain.support:
+                    view.pixels.decode()  # nothing else may, and damage is an error with any cache
+            return plan
         except Exception as error:
             raise about(sample.key, error)  # noqa: B904
 
