@@ -276,6 +276,23 @@ def test_closing_from_elsewhere_ends_a_worker_that_hangs(tmp_path):
     closer.join()
 
 
+@pytest.mark.parametrize("executor", ["threads", "processes"])
+def test_a_pass_goes_on_after_ctrl_c_ended_a_close(executor, monkeypatch):
+    def interrupt(thread):
+        raise KeyboardInterrupt
+
+    loader = vm.Loader(Moody(2), batch_size=1, shuffle=False, workers=1, executor=executor)
+    list(loader)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "join", interrupt)
+        loader.close()
+    watchdog = threading.Timer(30, loader.close)  # which makes an endless wait an error
+    watchdog.start()
+    with loader, contextlib.ExitStack() as end:
+        end.callback(watchdog.cancel)
+        assert [batch.images.max() for batch in loader] == [0, 1]
+
+
 def test_dropping_the_loader_ends_its_processes_without_a_collection():
     before, loader = family(), vm.Loader(Moody(4), **PROCESSES)
     list(loader)

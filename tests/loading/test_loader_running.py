@@ -152,6 +152,47 @@ def test_closing_from_elsewhere_ends_a_waiting_loop():
     assert "closed" in errors[0] and loader.epoch == 0
 
 
+def test_a_loop_that_asks_in_the_middle_of_a_close_does_not_wait_for_ever(monkeypatch):
+    source, endings = Guarded(numbered(64)), []
+    loader = vm.Loader(source, None, 64, workers=1)
+    prefetcher, discard = loader._prefetcher, loader._prefetcher.discard
+
+    def loop():
+        try:
+            list(loader)
+        except vm.UsageError as error:
+            endings.append(str(error))
+
+    def discard_once_the_loop_waits():
+        thread.start()
+        assert source.is_inside.wait(30)
+        discard()
+
+    thread = threading.Thread(target=loop, daemon=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(prefetcher, "discard", discard_once_the_loop_waits)
+        loader.close()
+    thread.join(10)
+    loader.close()
+    assert "closed" in endings[0]
+
+
+def test_ctrl_c_while_threads_start_leaves_none_behind(monkeypatch):
+    started, start = [], threading.Thread.start
+
+    def start_one(thread):
+        if started:
+            raise KeyboardInterrupt
+        started.append(thread)
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_one)
+    with pytest.raises(KeyboardInterrupt):
+        list(vm.Loader(numbered(2), workers=2))
+    started[0].join(10)
+    assert not started[0].is_alive()
+
+
 def test_a_kept_batch_or_a_view_of_one_is_never_overwritten():
     data = numbered(8)
     loader = vm.Loader(data, None, 2, shuffle=False, workers=2)

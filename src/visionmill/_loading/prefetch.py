@@ -43,25 +43,27 @@ class Prefetcher:
         self._ahead: collections.deque[_Ahead] = collections.deque()
         self._epoch_order: tuple[tuple[int, int, int], Array] | None = None
         self._workers: Crew | None = None
+        self._stop_workers: weakref.finalize[[], Prefetcher] | None = None
         self._process = os.getpid()
-        self._is_closed = False
+        self._closings = self._closings_seen = 0
 
     def take(self, at: Position) -> Submitted:
         """The finished job for a position. Those that follow it are started first."""
         self._notice_a_fork()
-        self._is_closed = False
+        self._closings_seen = self._closings
         if self._ahead and self._ahead[0].at != at:
             self.discard()
-        while len(self._ahead) <= self._depth:
-            following = self._steps.after(self._ahead[-1].at) if self._ahead else at
-            self._ahead.append(_Ahead(following, self._start(following)))
-        first = self._ahead[0]
+        ahead = self._ahead  # a close from elsewhere puts another in its place
+        while len(ahead) <= self._depth:
+            following = self._steps.after(ahead[-1].at) if ahead else at
+            ahead.append(_Ahead(following, self._start(following)))
+        first = ahead[0]
         self._wait_for(first.job)
         if first.may_be_stale and first.job.is_stale():
             first.job, first.may_be_stale = self._start(at), False
             self._wait_for(first.job)
-        job = self._ahead.popleft().job
-        if job._batch is None and self._workers and self._workers.is_broken:
+        job = ahead.popleft().job
+        if job._batch is None and (workers := self._workers) and workers.is_broken:
             self.close()  # the job tells why, and the next pass has new workers
         return job
 
@@ -76,34 +78,39 @@ class Prefetcher:
             ahead.may_be_stale = True
 
     def discard(self) -> None:
-        while self._ahead:
-            self._ahead.pop().job.is_cancelled = True
+        waiting, self._ahead = self._ahead, collections.deque()
+        for ahead in list(waiting):
+            ahead.job.is_cancelled = True
 
     def close(self) -> None:
         self._notice_a_fork()
-        self._is_closed = True
+        # In this order, a `take` that overlaps it either raises or finds nothing of the old.
+        stop, self._workers, self._epoch_order = self._stop_workers, None, None
         self.discard()
-        if self._workers is not None:
-            self._stop_workers()
-        self._workers = self._epoch_order = None
+        self._closings += 1
+        if stop is not None:
+            stop()  # last, since Ctrl-C may end its wait
 
     def _wait_for(self, job: Submitted) -> None:
         """In short waits, which Ctrl-C also ends on Windows."""
-        while not (job.done.wait(_LOOK_UP_AFTER) or self._is_closed):
-            pass
-        if self._is_closed:  # by a signal's handler, or by another thread
+        while not job.done.wait(_LOOK_UP_AFTER):
+            self._refuse_if_closed()
+        self._refuse_if_closed()
+
+    def _refuse_if_closed(self) -> None:
+        if self._closings != self._closings_seen:  # by a signal's handler, or by another thread
             raise UsageError("the loader was closed while its loop waited for a batch")
 
     def _start(self, at: Position) -> Submitted:
-        if self._workers is None:
-            self._workers = self._new_workers()
-            self._stop_workers = weakref.finalize(self, self._workers.stop)
+        if (workers := self._workers) is None:
+            self._refuse_if_closed()
+            workers = self._new_workers()
+            self._stop_workers = weakref.finalize(self, workers.stop)
+            self._workers = workers
         order, places = self._order_at(at), self._steps.places(at)
         self._work.maker.fetcher.collection.expect(order[at.used :], self._steps.group)
         indices = order[places.start : places.stop : places.step].tolist()
-        return self._workers.submit(
-            Task(indices, places, self._steps.rows(at), self.seed, at.epoch)
-        )
+        return workers.submit(Task(indices, places, self._steps.rows(at), self.seed, at.epoch))
 
     def _new_workers(self) -> Crew:
         if not self._in_processes:
@@ -114,15 +121,15 @@ class Prefetcher:
 
     def _order_at(self, at: Position) -> Array:
         name = self.seed, at.epoch, at.group
-        if self._epoch_order is None or self._epoch_order[0] != name:
-            self._epoch_order = name, self._order.of_epoch(*name)
-        return self._epoch_order[1]
+        if (known := self._epoch_order) is None or known[0] != name:
+            known = self._epoch_order = name, self._order.of_epoch(*name)
+        return known[1]
 
     def _notice_a_fork(self) -> None:
         """A forked child has the parent's queue but none of its threads."""
         if self._process != os.getpid():
             self._process = os.getpid()
-            if self._workers is not None:
+            if self._stop_workers is not None:
                 self._stop_workers.detach()
             self._workers = None
             self._ahead.clear()

@@ -202,8 +202,12 @@ class Workers:
             for number in range(count)
         ]
         self._is_stopping = False
-        for thread in self._threads:
-            thread.start()
+        try:
+            for thread in self._threads:
+                thread.start()
+        except BaseException:  # Ctrl-C, or no more threads: nobody else could end those that run
+            self._dismiss()
+            raise
 
     def submit(self, job: Job) -> None:
         job.share_among(len(self._threads) or 1)
@@ -215,13 +219,16 @@ class Workers:
 
     def stop(self) -> None:
         """Wait only for the rows that are under way."""
-        self._is_stopping = True
-        for _ in self._threads:
-            self._tasks.put(None)
+        self._dismiss()
         # A worker that collects its own loader may hold a lock that the others are waiting for.
         if threading.current_thread() not in self._threads:
             for thread in self._threads:
                 thread.join()
+
+    def _dismiss(self) -> None:
+        self._is_stopping = True
+        for _ in self._threads:
+            self._tasks.put(None)
 
     def _serve(self) -> None:
         with GATE.worker() as busy:

@@ -102,11 +102,12 @@ class Processes:
         self._is_stopping = True
         if self._process is not None:
             self._process.terminate()
-            self._wait_for_the_end()
-        for channel in self._channels:
+        for channel in self._channels:  # all are told before any wait, which Ctrl-C may end
             with contextlib.suppress(OSError):
                 channel.shutdown(socket.SHUT_RDWR)
             self._jobs.put(None)
+        if self._process is not None:
+            self._wait_for_the_end()
         if threading.current_thread() not in self._threads:
             for thread in self._threads:
                 thread.join()
