@@ -71,6 +71,7 @@ def commands():
 
 def test_each_limit_is_the_constant_in_the_code():
     rows = [row for row in rows_of("limits.md") if len(row) == 2 and row[0] != "What"]
+    rows = rows[: [row[0] for row in rows].index("It does")]  # the C library's table follows
     for (what, stated), (start, constant) in zip(rows, LIMITS.items(), strict=True):
         module, _, name = constant.rpartition(".")
         actual = getattr(import_module(f"visionmill.{module}"), name)
