@@ -4,6 +4,7 @@ import hashlib
 import time
 
 import numpy as np
+import pytest
 from support import encoded, write
 
 import visionmill as vm
@@ -12,6 +13,14 @@ from visionmill import ops
 SHAKE = vm.Recipe([ops.RandomResizedCrop(size=16, area=(0.3, 1)), ops.Rotate(degrees=20)])
 COLOURS = np.array([(255, 0, 0), (0, 255, 0), (0, 0, 255)], np.uint8)
 NAMES = ["red", "green", "blue"]
+
+
+def wait_until(condition):
+    for _ in range(3000):
+        if condition():
+            return
+        time.sleep(0.01)
+    pytest.fail("it never happened")
 
 
 def noise(number, size=(24, 20), bands=3):

@@ -11,13 +11,12 @@ import subprocess
 import sys
 import textwrap
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from feed_support import keys_of, noise, numbered, rows_of, settled, swatch_folder
+from feed_support import keys_of, noise, numbered, rows_of, settled, swatch_folder, wait_until
 from process_support import Invert, Moody
 from support import encoded, run_json
 from test_loader_pairs import Files, stereo
@@ -33,14 +32,6 @@ PROCESSES = {"executor": "processes", "workers": 2}
 
 def family(process=None):
     return set(psutil.Process(process).children(recursive=True))
-
-
-def wait_until(condition):
-    for _ in range(3000):
-        if condition():
-            return
-        time.sleep(0.01)
-    pytest.fail("it never happened")
 
 
 def is_gone(process):

@@ -11,7 +11,16 @@ import time
 
 import numpy as np
 import pytest
-from feed_support import SHAKE, Counting, keys_of, noise, numbered, rows_of, swatch_folder
+from feed_support import (
+    SHAKE,
+    Counting,
+    keys_of,
+    noise,
+    numbered,
+    rows_of,
+    swatch_folder,
+    wait_until,
+)
 from support import picture, run, run_json
 
 import visionmill as vm
@@ -27,14 +36,6 @@ class Exploding(ops.PixelOp):
 
 def loader_threads():
     return {thread for thread in threading.enumerate() if "visionmill-loader" in thread.name}
-
-
-def wait_until(condition):
-    for _ in range(3000):
-        if condition():
-            return
-        time.sleep(0.01)
-    pytest.fail("it never happened")
 
 
 def test_prefetch_runs_over_the_epochs_end_and_no_further_than_asked():

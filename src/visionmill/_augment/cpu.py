@@ -28,19 +28,12 @@ from visionmill._runtime.randomness import array_generator
 _Padding = list[tuple[Array | list[rings.Window], Fill]]
 
 
-def render(
-    track: Track,
-    sources: Sources,
-    view: str,
-    layers: Sequence[Layer] = (),
-    into: Array | None = None,
-) -> Array:
+def render(track: Track, sources: Sources, view: str, layers: Sequence[Layer] = ()) -> Array:
     """The output's pixels. They are the source's own, read-only, if no step touched them.
 
     layers: the track's, if they are at hand; their chains need then be traced only once.
-    into: memory that may be drawn on. It holds the output only if it is what is returned.
     """
-    return prepare(track, sources, view, layers, into)()
+    return prepare(track, sources, view, layers)()
 
 
 def prepare(
@@ -53,6 +46,7 @@ def prepare(
     """`render` in two halves, the second with little Python where the kernel does the track.
 
     Python runs several times slower just after pixels have swept it out of the CPU's caches.
+    into: memory that may be drawn on. It holds the output only if it is what is returned.
     """
     sources.watch.switch("warp")
     if native := fused.prepare(track, layers, sources, view, into):

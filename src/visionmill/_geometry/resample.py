@@ -1,4 +1,4 @@
-"""Every warp of pixels goes through here, the one place that knows OpenCV's pixel centres."""
+"""Every warp of pixels goes through here, so no caller needs to know OpenCV's pixel centres."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from visionmill._geometry import matrices, rings
 from visionmill._geometry.chain import Mapping
+from visionmill._geometry.distortion_maps import distortion_maps
 from visionmill._geometry.halving import Patch as Patch
 from visionmill._geometry.halving import reduced
 from visionmill._geometry.matrices import Matrix
@@ -18,8 +19,6 @@ from visionmill._runtime.arrays import Array, Size, by_bands
 
 # A centre that falls on the line between two pixels belongs to the later one.
 _TIE_BREAK = 1e-3
-_MAP_TOLERANCE = 0.04  # pixels that an interpolated distortion map may be off
-_COARSE_STEP = 8
 _RIM = 4
 _OPENCV_TYPES = (np.uint8, np.uint16, np.int16, np.float32, np.float64)
 
@@ -55,7 +54,7 @@ def resample_window(patch: Patch, mapping: Mapping, window: Window, *, nearest: 
     size = right - left, bottom - top
     method = cv2.INTER_NEAREST if nearest else cv2.INTER_LINEAR
     if mapping.matrix is None:
-        map_x, map_y = _distortion_maps(patch, mapping, window, _TIE_BREAK * nearest)
+        map_x, map_y = distortion_maps(patch, mapping, window, _TIE_BREAK * nearest)
         return _warp_bands(
             lambda bands: cv2.remap(bands, map_x, map_y, method, None, cv2.BORDER_REPLICATE),
             patch.pixels,
@@ -223,40 +222,3 @@ def _rearranged(crop: Array, corners: Window, size: Size, transposes: bool) -> A
         return cv2.transpose(bands) if transposes else bands
 
     return by_bands(arrange, crop)
-
-
-def _distortion_maps(
-    patch: Patch, mapping: Mapping, window: Window, nudge: float
-) -> tuple[Array, Array]:
-    """Where each output pixel samples: computed on a coarse grid, as fine as the curves need."""
-    left, top, right, bottom = window
-    width, height = right - left, bottom - top
-    to_opencv = matrices.compose(patch.from_source, matrices.translation(nudge - 0.5, nudge - 0.5))
-
-    def maps_at(step: int, margin: int) -> list[Array]:
-        x = left + (np.arange(-margin, -(-width // step) + margin) + 0.5) * step
-        y = top + (np.arange(-margin, -(-height // step) + margin) + 0.5) * step
-        found = matrices.apply(to_opencv, *mapping.backward(x[None, :], y[:, None]))
-        return [values.clip(-1e6, 1e6).astype(np.float32) for values in found]
-
-    step = _COARSE_STEP
-    coarse = maps_at(step, 1)
-    # A grid distortion gives a row and a column, which cost nothing to compute in full.
-    while step > 1 and not any(1 in values.shape for values in coarse):
-        # Linear interpolation is off by an eighth of the second difference; at a kink, a quarter.
-        inner = [values[1:-1, 1:-1] for values in coarse]
-        bend = max(abs(np.diff(v, 2, axis)).max(initial=0) for v in inner for axis in (0, 1))
-        if bend / 4 <= _MAP_TOLERANCE:
-            full_size = coarse[0].shape[1] * step, coarse[0].shape[0] * step
-            map_x, map_y = (
-                cv2.resize(values, full_size)[step : step + height, step : step + width]
-                for values in coarse
-            )
-            return map_x, map_y
-        step //= 2
-        if step > 1:
-            coarse = maps_at(step, 1)
-    map_x, map_y = (
-        np.ascontiguousarray(np.broadcast_to(values, (height, width))) for values in maps_at(1, 0)
-    )
-    return map_x, map_y
