@@ -37,17 +37,17 @@ class Unrendered:
     def prepare(self, into: Array | None) -> Callable[[], Array]:
         """A call that renders. It returns `into` itself if it could draw there."""
         sources = self._sources
-        arguments = self._track, sources, self._view, self._layers, into
+        prepare = partial(cpu.prepare, self._track, sources, self._view, self._layers, into)
         if isinstance(sources.sample.views[self._view].pixels, Deferred):
             # Decoded only when it is due, it is still in the processor's cache to be warped.
-            return partial(self._naming_errors, cpu.render, *arguments)
-        return partial(self._naming_errors, self._naming_errors(cpu.prepare, *arguments))
+            return partial(self._naming_errors, lambda: prepare()())
+        return partial(self._naming_errors, self._naming_errors(prepare))
 
-    def _naming_errors(self, call: Callable[..., T], *arguments: Any) -> T:
+    def _naming_errors(self, call: Callable[[], T]) -> T:
         watch = self._sources.watch
         watch.switch("warp")
         try:
-            return call(*arguments)
+            return call()
         except Exception as error:
             raise about(self._sources.sample.key, error)  # noqa: B904
         finally:
