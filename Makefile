@@ -20,7 +20,7 @@ lint: .venv/installed-dev
 test-slow: .venv-peers/installed .venv-tensorflow/installed
 	VISIONMILL_TENSORFLOW_PYTHON=$(CURDIR)/.venv-tensorflow/bin/python .venv-peers/bin/pytest -m slow
 
-# Writes docs/speed.md in about half an hour, on a machine with nothing else to do.
+# Writes docs/speed.md in about 40 minutes, on a machine with nothing else to do.
 figures: .venv-peers/installed
 	.venv-peers/bin/python benchmarks/figures.py $(ARGS)
 
