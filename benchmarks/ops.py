@@ -216,9 +216,9 @@ def measure(bench: Bench) -> Section:
     method = f"""Microseconds for a whole call on one thread, a `Recipe` against a prebuilt
         `A.Compose` with the same parameters, in {rounds} rounds on {count} photos with {boxes:.1f}
         boxes each. Our samples are built beforehand. Over the {len(alike)} ops that do the same
-        work on both sides, the geometric mean is **{boxed}** with boxes, where {slower[0]} are
-        slower than the peer's, and **{bare}** on a picture alone, where {slower[1]} are. Drawing a
-        plan costs more than a crop or a flip itself. A recipe of several ops shares one resample,
+        work on both sides, the geometric mean is **{boxed}** with boxes, where we are slower on
+        {slower[0]}, and **{bare}** on a picture alone, where we are slower on {slower[1]}. Drawing
+        a plan costs more than a crop or a flip itself. A recipe of several ops shares one resample,
         which this does not show."""
     head = ["Op", "Ours", "Peer", "With boxes", "Ours", "Peer", "Picture only"]
     notes = "\n".join(f"- \\* {each.ours.name}: {each.unlike}." for each in cases if each.unlike)

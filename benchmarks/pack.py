@@ -101,7 +101,7 @@ def measure(bench: Bench) -> Section:
     seconds, opened, least, most = json.loads(output_of(sys.executable, __file__, "read", folder))
     text = f"""{count:,} tiny samples pack in {packing:.0f} s. Opening them and reading one takes
         {seconds:.2f} s and {opened:.0f} MB, with our imports and pyarrow's but not NumPy's. Two
-        forked workers each stay at {least:.0f} to {most:.0f} MB through a shuffled epoch."""
+        forked workers each stay at {least:.1f} to {most:.1f} MB through a shuffled epoch."""
     rounds, passes = bench.size((1, 1), (3, 2), (3, 5))
     return Section([text, read_speeds(bench.coco128, bench.scratch, rounds, passes)])
 

@@ -36,10 +36,10 @@ HOW = """`make figures` measures all this and writes this page. `ARGS="--only fe
     `detection/coco128` and the other datasets are. A machine's speed drifts, so only ratios within
     one run count. Contenders take turns; unless said otherwise, a cell is the median of the rounds,
     and a ratio shows their range."""
-ON_TARGETS = f"""Ratios are to the fastest peer in the same run, on {WORKERS} cores. Without
-    the optional [C library](limits.md#the-c-library) means `VISIONMILL_NATIVE=0`. The profiles
-    below show where one worker's time goes, and how long a picture could take if all workers kept
-    that pace and met the target."""
+ON_TARGETS = f"""Ratios are to the fastest peer in the same run, on {WORKERS} cores. This table
+    rounds down. "Without the [C library](limits.md#the-c-library)" means `VISIONMILL_NATIVE=0`. The
+    profiles below show where one worker's time goes, and how long a picture could take if all
+    workers kept that pace and met the target."""
 
 
 class Origin(NamedTuple):
